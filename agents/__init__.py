@@ -1,0 +1,1 @@
+"""Agents, environments and the runner that trains them."""

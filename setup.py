@@ -1,0 +1,66 @@
+"""Packaging for staged-replay: one pure-Python wheel."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+EXTRAS = {
+    "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],
+    "plot": ["matplotlib>=3.8", "pillow>=10"],
+    "remote": ["fsspec>=2024.2"],
+}
+EXTRAS["dev"] = [
+    *(requirement for extra in EXTRAS.values() for requirement in extra),
+    "build",
+    "hypothesis",
+    "mypy",
+    "pytest",
+    "pytest-xdist",
+    "ruff",
+    "scipy",
+    "types-psutil",
+    "types-tqdm",
+]
+EXTRAS["bench"] = [*EXTRAS["atari"], *EXTRAS["plot"], "cpprb>=11"]
+
+setup(
+    name="staged-replay",
+    version="0.1.0",
+    description="Fast, exact experience replay for reinforcement learning",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[
+        *find_packages(include=["replay", "replay.*", "agents", "agents.*"]),
+        "agents.gin_configs",
+    ],
+    package_dir={"agents.gin_configs": "gin_configs"},
+    package_data={
+        "replay": ["py.typed"],
+        "agents": ["py.typed"],
+        "agents.gin_configs": ["*.gin"],
+    },
+    install_requires=[
+        "absl-py>=2.1",
+        "gin-config>=0.5",
+        "gymnasium>=1.1",
+        "isal>=1.7",
+        "keras>=3.6",
+        "numba>=0.61",
+        "numpy>=2.1",
+        "psutil>=5.9",
+        "tensorboard>=2.19",
+        "tensorflow>=2.19",
+        "tqdm>=4.66",
+    ],
+    extras_require=EXTRAS,
+    entry_points={"console_scripts": ["replay = agents.cli:main"]},
+    classifiers=[
+        "Intended Audience :: Science/Research",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Programming Language :: Python :: 3.13",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+)
