@@ -1,0 +1,1 @@
+"""The engine behind every front door: numpy and numba only. Nothing in here is public."""

@@ -1,0 +1,288 @@
+"""Where episodes start and end, what may be sampled, and which slots a sample is made of.
+
+One byte of flags describes each row. A step that is not terminal is always followed, in its
+stream, by a step or the final row of the same episode. Padding rows have no flags, and nothing
+here needs them to exist.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay.core.gather import NO_ROW
+from replay.core.jit import inlined, kernel
+from replay.core.ring import Ring
+
+STEP = 1  # An action was taken on this row's observation.
+FINAL = 2  # An episode's last observation; no action was taken on it.
+TERMINAL = 4  # With STEP: the action ended the episode for good.
+START = 8  # The episode's first row.
+
+
+class Windows(NamedTuple):
+    """What `Episodes.locate` works out for N start slots."""
+
+    grids: np.ndarray  # [2, N, K]: the slots of each state and of each next state, oldest first
+    lengths: np.ndarray  # [N]: the steps that each window covers
+    terminals: np.ndarray  # [N] bool
+    discounts: np.ndarray  # [N] float32
+    keys: np.ndarray  # [N] int64
+    indices: np.ndarray  # [N] int32 or int64
+
+
+class Episodes:
+    """The flags of a ring's rows, and the stacks, windows and sequences that they allow."""
+
+    def __init__(self, ring: Ring, stack_size: int, horizon: int, gamma: float) -> None:
+        self._ring = ring
+        self.stack_size = stack_size
+        self.horizon = horizon
+        self.powers = np.array([gamma**step for step in range(horizon + 1)], np.float32)
+        self.flags = np.zeros(ring.capacity, np.uint8)
+        self.steps = 0
+
+    def recount(self) -> None:
+        """Call after changing `flags` directly."""
+        self.steps = sum(
+            np.count_nonzero(self.flags[slots.start : slots.stop] & STEP)
+            for slots in self._ring.written()
+        )
+
+    def is_open(self, stream: int) -> bool:
+        """Whether the stream's next row continues an episode."""
+        return self.flags.item(self._ring.newest(stream)) & (STEP | TERMINAL) == STEP
+
+    def cut(self, stream: int) -> None:
+        """Closes an open episode by making its last step the final row."""
+        if self.is_open(stream):
+            slot = self._ring.newest(stream)
+            self.mark(slot, FINAL | self.flags.item(slot) & START)
+
+    def mark(self, slot: int, flags: int) -> None:
+        self.steps += (flags & STEP) - (self.flags.item(slot) & STEP)
+        self.flags[slot] = flags
+
+    def append(
+        self, streams: np.ndarray, flags: np.ndarray, padding: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Claims a row in each stream. Returns their slots, and those of the padding before."""
+        ring = self._ring
+        slots = np.empty(len(streams) * (1 + padding), np.int64)
+        used, gained = _append(
+            self.flags, ring.counts, ring.stream_capacity, streams, flags, padding, slots
+        )
+        self.steps += gained
+        return slots[: len(streams)], slots[len(streams) : used]
+
+    def sampleable(self, slots: np.ndarray) -> np.ndarray:
+        """Which slots hold a step whose stack is still there and whose window is known."""
+        ring = self._ring
+        result = np.empty(len(slots), np.bool_)
+        _sampleable(
+            self.flags, ring.counts, ring.stream_capacity, self.stack_size, self.horizon,
+            slots, result,
+        )  # fmt: skip
+        return result
+
+    def locate(self, slots: np.ndarray, out: Windows, literal: bool = False) -> None:
+        """Fills `out` for these start slots; `NO_ROW` gives zeros.
+
+        A `literal` stack or window is simply the neighbouring slots, whatever they hold, and so
+        is that of a slot that is not sampleable.
+        """
+        ring = self._ring
+        _locate(
+            self.flags, ring.counts, ring.key_offsets, ring.stream_capacity, self.powers,
+            slots, literal, *out,
+        )  # fmt: skip
+
+    def sum_rewards(self, rewards: np.ndarray, windows: Windows, out: np.ndarray) -> None:
+        """Fills `out` `[N, R]` with each window's discounted sum of `rewards` `[capacity, R]`."""
+        size = self._ring.stream_capacity
+        _sum_rewards(rewards, size, self.powers, windows.indices, windows.lengths, out)
+
+    def sum_copied_rewards(self, rewards: Any, windows: Windows, out: np.ndarray) -> None:
+        """`sum_rewards` for a column that a kernel cannot read: compressed, or of float16."""
+        size, starts = self._ring.stream_capacity, windows.indices.clip(0)[:, None]
+        slots = starts // size * size + (starts + np.arange(self.horizon)) % size  # [N, n]
+        copy = rewards[slots].reshape(slots.size, out.shape[1])
+        copy = copy.astype(np.result_type(copy, np.float32))
+        sums = np.empty(out.shape, copy.dtype)
+        firsts = np.arange(len(slots)) * self.horizon
+        _sum_rewards(copy, self.horizon, self.powers, firsts, windows.lengths, sums)
+        out[...] = sums
+
+    def following(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """`[B, T]`: the steps from each start on, and `NO_ROW` past the last one of its episode."""
+        ring = self._ring
+        slots = np.full((len(starts), length), NO_ROW, np.int64)
+        _following(self.flags, ring.counts, ring.stream_capacity, starts, slots)
+        return slots
+
+
+@inlined
+def _place(counts: np.ndarray, size: int, slot: int) -> tuple[int, int, int, int]:
+    """A slot's stream, the stream's first slot, and the older and the newer rows that it holds."""
+    stream = slot // size
+    count = counts[stream]
+    newer = (count - 1 - slot) % size
+    return stream, stream * size, min(count, size) - 1 - newer, newer
+
+
+@inlined
+def _shift(slot: int, by: int, first: int, size: int) -> int:
+    """The slot `by` rows on in the same stream, for |by| <= size."""
+    slot += by
+    if slot >= first + size:
+        return slot - size
+    return slot + size if slot < first else slot
+
+
+@inlined
+def _history(flags: np.ndarray, slot: int, first: int, size: int, older: int, stack: int) -> int:
+    """How many earlier rows are in a slot's stack, or -1 if one of them has been overwritten."""
+    count = 0
+    while count < stack - 1 and not flags[_shift(slot, -count, first, size)] & START:
+        count += 1
+    return count if count <= older else -1
+
+
+@inlined
+def _window(flags: np.ndarray, slot: int, first: int, size: int, newer: int, horizon: int) -> int:
+    """The steps in a slot's window, or 0 if it is not a step or its window is not known yet."""
+    length, row = 0, flags[slot]
+    while length < horizon and row & STEP:
+        length += 1
+        if row & TERMINAL:
+            break
+        if length > newer:
+            return 0
+        row = flags[_shift(slot, length, first, size)]
+    return length
+
+
+@kernel
+def _sampleable(
+    flags: np.ndarray,
+    counts: np.ndarray,
+    size: int,
+    stack: int,
+    horizon: int,
+    slots: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for i, slot in enumerate(slots):
+        out[i] = False
+        if 0 <= slot < size * len(counts):
+            _, first, older, newer = _place(counts, size, slot)
+            if _window(flags, slot, first, size, newer, horizon):
+                out[i] = _history(flags, slot, first, size, older, stack) >= 0
+
+
+@kernel
+def _locate(
+    flags: np.ndarray,
+    counts: np.ndarray,
+    key_offsets: np.ndarray,
+    size: int,
+    powers: np.ndarray,
+    slots: np.ndarray,
+    literal: bool,
+    grids: np.ndarray,
+    lengths: np.ndarray,
+    terminals: np.ndarray,
+    discounts: np.ndarray,
+    keys: np.ndarray,
+    indices: np.ndarray,
+) -> None:
+    stack, horizon = grids.shape[2], len(powers) - 1
+    for i, slot in enumerate(slots):
+        indices[i] = slot
+        if slot == NO_ROW:
+            for k in range(stack):
+                grids[0, i, k] = grids[1, i, k] = NO_ROW
+            lengths[i], terminals[i], discounts[i], keys[i] = 0, False, 0, -1
+            continue
+        stream, first, older, newer = _place(counts, size, slot)
+        history = _history(flags, slot, first, size, older, stack)
+        length = _window(flags, slot, first, size, newer, horizon)
+        as_stored = literal or history < 0 or length == 0
+        if as_stored:
+            history, length = stack, 1
+            while length < horizon and not flags[_shift(slot, length - 1, first, size)] & TERMINAL:
+                length += 1
+        terminal = flags[_shift(slot, length - 1, first, size)] & TERMINAL != 0
+        for k in range(stack):
+            back = stack - 1 - k
+            grids[0, i, k] = _shift(slot, -back, first, size) if back <= history else NO_ROW
+            back -= length
+            grids[1, i, k] = _shift(slot, -back, first, size) if back <= history else NO_ROW
+        if terminal and not as_stored:
+            grids[1, i, stack - 1] = NO_ROW
+        lengths[i], terminals[i], discounts[i] = length, terminal, 0 if terminal else powers[length]
+        keys[i] = (counts[stream] - 1 - newer + key_offsets[stream]) * len(counts) + stream
+
+
+@kernel
+def _sum_rewards(
+    rewards: np.ndarray,
+    size: int,
+    powers: np.ndarray,
+    slots: np.ndarray,
+    lengths: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for i in range(len(slots)):
+        slot = np.int64(slots[i])
+        first = slot // size * size if lengths[i] > 1 else 0
+        for item in range(out.shape[1]):
+            if lengths[i] == 0:
+                out[i, item] = 0
+                continue
+            total = powers[0] * rewards[slot, item]
+            for step in range(1, lengths[i]):
+                total += powers[step] * rewards[_shift(slot, step, first, size), item]
+            out[i, item] = total
+
+
+@kernel
+def _following(
+    flags: np.ndarray, counts: np.ndarray, size: int, starts: np.ndarray, out: np.ndarray
+) -> None:
+    for i, start in enumerate(starts):
+        _, first, _, newer = _place(counts, size, start)
+        for step in range(min(out.shape[1], newer + 1)):
+            slot = _shift(start, step, first, size)
+            if not flags[slot] & STEP:
+                break
+            out[i, step] = slot
+            if flags[slot] & TERMINAL:
+                break
+
+
+@kernel
+def _append(
+    flags: np.ndarray,
+    counts: np.ndarray,
+    size: int,
+    streams: np.ndarray,
+    new_flags: np.ndarray,
+    padding: int,
+    slots: np.ndarray,
+) -> tuple[int, int]:
+    used, gained = len(streams), 0
+    for i, stream in enumerate(streams):
+        first, row = stream * size, new_flags[i]
+        if flags[first + (counts[stream] - 1) % size] & (STEP | TERMINAL) != STEP:
+            row |= START
+            for _ in range(padding):
+                slot = slots[used] = first + counts[stream] % size
+                gained -= flags[slot] & STEP
+                flags[slot] = 0
+                counts[stream] += 1
+                used += 1
+        slot = slots[i] = first + counts[stream] % size
+        gained += (row & STEP) - (flags[slot] & STEP)
+        flags[slot] = row
+        counts[stream] += 1
+    return used, gained

@@ -1,0 +1,171 @@
+"""What a column holds, and the rule for which values may go into it.
+
+A value is accepted if it converts without loss. The one exception is that floats may round to a
+narrower float, as long as they do not overflow.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Check = Callable[[Any], Any]
+_WHOLE = frozenset({bool, int, np.bool_, *(np.dtype(code).type for code in "bhilqBHILQ")})
+_FLOATS = frozenset({float, np.float32, np.float64})
+
+
+class Field(NamedTuple):
+    """A named value of fixed shape and dtype."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def make_field(name: str, shape: Any, dtype: Any) -> Field:
+    """A field from a user's description, which may name a TensorFlow dtype."""
+    try:
+        sizes = tuple(operator.index(size) for size in shape)
+        kind = np.dtype(getattr(dtype, "as_numpy_dtype", dtype))
+    except TypeError as error:
+        raise TypeError(f"{name} has shape {shape!r} and dtype {dtype!r}: {error}") from None
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"{name} has shape {sizes}, but sizes cannot be negative.")
+    if kind.hasobject or kind.itemsize == 0 or kind.subdtype:
+        raise TypeError(f"{name} needs a dtype of fixed size, such as float32 or 'U8'; got {kind}.")
+    return Field(name, sizes, kind.newbyteorder("="))
+
+
+def whole_number(name: str, value: Any, minimum: float = 1, maximum: float = math.inf) -> int:
+    """`value` as an int. Whole floats pass, because gin files say `1e6`."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, got {value!r}.") from None
+    if number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}.")
+    if number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {number}.")
+    return number
+
+
+def convert(field: Field, value: Any, leading: tuple[int, ...] = (), finite: bool = False) -> Any:
+    """`value` as an array `[*leading, *field.shape]` of the field's dtype, or a ValueError."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{field.name} is not a regular array: {error}") from None
+    if array.shape != leading + field.shape:
+        mismatch = ValueError(f"arg has shape {array.shape}, expected {leading + field.shape}")
+        mismatch.add_note(f"The argument is {field.name}.")
+        raise mismatch
+    if array.dtype != field.dtype:
+        array = _cast(field, array)
+    if finite and array.dtype.kind not in "biu" and not np.isfinite(array).all():
+        raise ValueError(f"{field.name} must be finite, got {array[~np.isfinite(array)][0]}.")
+    return array
+
+
+def _cast(field: Field, array: np.ndarray) -> np.ndarray:
+    if _surely_fits(array, field.dtype):
+        return array.astype(field.dtype)
+    if _family(array.dtype) != _family(field.dtype):
+        got = repr(array.item()) if array.ndim == 0 else f"values of dtype {array.dtype}"
+        raise ValueError(f"{field.name} is stored as {field.dtype}, which cannot hold {got}.")
+    with np.errstate(all="ignore"):
+        result = (array if field.dtype.kind == "c" else np.real(array)).astype(field.dtype)
+        lost = _lost(array, result)
+    if lost.any():
+        raise ValueError(
+            f"{field.name} is stored as {field.dtype}, which cannot hold {array[lost][0]}. "
+            "Convert the value yourself, or declare a wider dtype."
+        )
+    return result
+
+
+def _surely_fits(array: np.ndarray, dtype: np.dtype) -> bool:
+    """A quick test for the usual cases; False only means that a closer look is needed."""
+    if array.dtype.kind == "b":
+        return dtype.kind in "iuf"
+    if array.dtype == np.float64 and dtype == np.float32:
+        return bool(np.vdot(array, array) < 1e76)
+    return False
+
+
+def _family(dtype: np.dtype) -> str:
+    if np.can_cast(dtype, np.complex128, "same_kind"):
+        return "number"
+    return "text" if dtype.kind in "SU" else dtype.kind
+
+
+def _is_inexact(dtype: np.dtype) -> bool:
+    return _family(dtype) == "number" and dtype.kind not in "biu"
+
+
+def _lost(array: np.ndarray, result: np.ndarray) -> np.ndarray:
+    """Where `result` is not an acceptable stand-in for `array`."""
+    if _is_inexact(array.dtype) and _is_inexact(result.dtype):
+        overflow = np.isfinite(array) & ~np.isfinite(result)
+        return overflow if result.dtype.kind == "c" else overflow | (np.imag(array) != 0)
+    if array.dtype.kind in "iu" and result.dtype.kind in "iu":
+        return result != array  # Going back would undo a wrap from signed to unsigned.
+    return np.real(result).astype(array.dtype) != array
+
+
+def checker(field: Field, finite: bool = False) -> Check:
+    """`convert` for one row, with shortcuts for what callers usually pass.
+
+    The result may be of another type than the field's, but assigning it to a row is safe.
+    """
+
+    def slow(value: Any) -> Any:
+        return convert(field, value, finite=finite)
+
+    if field.shape:
+        return slow if finite else _array_checker(field, slow)
+    if field.dtype.kind in "biu":
+        return _integer_checker(field.dtype, slow)
+    return _float_checker(slow) if field.dtype in (np.float32, np.float64) else slow
+
+
+def _array_checker(field: Field, slow: Check) -> Check:
+    shape, dtype = field.shape, field.dtype
+
+    def check(value: Any) -> Any:
+        regular = type(value) is np.ndarray and value.shape == shape
+        if regular and (value.dtype == dtype or _surely_fits(value, dtype)):
+            return value
+        return slow(value)
+
+    return check
+
+
+def _integer_checker(dtype: np.dtype, slow: Check) -> Check:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+    def check(value: Any) -> Any:
+        if type(value) in _WHOLE and low <= (number := int(value)) <= high:
+            return number
+        return slow(value)
+
+    return check
+
+
+def _float_checker(slow: Check) -> Check:
+    def check(value: Any) -> Any:
+        kind = type(value)
+        if kind in _FLOATS and -1e38 < float(value) < 1e38:
+            return value
+        if kind is int and -(2**24) <= value <= 2**24:
+            return value
+        return slow(value)
+
+    return check

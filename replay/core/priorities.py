@@ -1,0 +1,88 @@
+"""Raw priorities, and the masses `priority ** alpha` that draws are proportional to."""
+
+from typing import Any
+
+import numpy as np
+
+from replay.core.sum_tree import Tree
+
+_LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
+
+
+class Priorities:
+    """A priority for each slot."""
+
+    def __init__(self, capacity: int, alpha: float = 1.0) -> None:
+        if not 0 <= alpha < np.inf:
+            raise ValueError(f"alpha must be finite and not negative, got {alpha}.")
+        self.capacity = capacity
+        self.alpha = float(alpha)
+        self.largest_seen = 1.0
+        self.masses = Tree(capacity)
+        # Sampling needs no sums of raw priorities, so they are brought up to date on demand.
+        self._raw = self.masses if alpha == 1 else Tree(capacity)
+        self._raw_sums_stale = False
+        self._limit = min(float(np.finfo(np.float32).max), _LARGEST_MASS ** (1 / max(alpha, 1)))
+
+    @property
+    def raw(self) -> np.ndarray:
+        """A view of the priorities by slot. After writing to it, call `rebuild`."""
+        return self._raw.leaves[: self.capacity]
+
+    @property
+    def nbytes(self) -> int:
+        return self.masses.nbytes * (1 if self._raw is self.masses else 2)
+
+    def raw_tree(self) -> Tree:
+        if self._raw_sums_stale:
+            self._raw.rebuild()
+            self._raw_sums_stale = False
+        return self._raw
+
+    def check(self, value: Any) -> float:
+        """One priority as a float, or a ValueError."""
+        if type(value) is float and 0 <= value <= self._limit:
+            return value
+        return self.check_many(value, ()).item()
+
+    def check_many(self, values: Any, shape: tuple[int, ...]) -> np.ndarray:
+        """Priorities of the given shape as a flat float64 array, or a ValueError."""
+        array = np.asarray(values)
+        if array.dtype.kind not in "biuf":
+            raise ValueError(f"Priorities must be numbers, got {values!r}.")
+        if array.shape != shape:
+            raise ValueError(f"arg has shape {array.shape}, expected {shape}")
+        array = array.astype(np.float64).reshape(-1)
+        if array.size and not (array.min() >= 0 and array.max() <= self._limit):
+            entry = int(np.argmin((array >= 0) & (array <= self._limit)))
+            rule = "nonnegative" if array[entry] < 0 else f"finite, and at most {self._limit:.3g}"
+            where = f" at entry {entry}" if shape else ""
+            raise ValueError(f"Sum tree values should be {rule}. Got {array[entry]}{where}")
+        return array
+
+    def set(self, slot: int, value: float) -> None:
+        """Sets one checked priority."""
+        if self._raw is not self.masses:
+            self.set_many(np.array([slot]), np.array([value]))
+            return
+        self.masses.set(slot, value)
+        self.largest_seen = max(self.largest_seen, value)
+
+    def set_many(self, slots: np.ndarray, values: np.ndarray) -> None:
+        """Sets checked priorities. The last duplicate wins."""
+        self.masses.set_many(slots, self._mass(values))
+        if self._raw is not self.masses:
+            self._raw.leaves[slots] = values
+            self._raw_sums_stale = True
+        self.largest_seen = float(values.max(initial=self.largest_seen))
+
+    def rebuild(self) -> None:
+        if self._raw is not self.masses:
+            self.masses.leaves[:] = self._mass(self._raw.leaves)
+            self._raw_sums_stale = True
+        self.masses.rebuild()
+
+    def _mass(self, values: np.ndarray) -> np.ndarray:
+        if self.alpha == 0:  # 0 ** 0 is 1, but a row of priority 0 is never drawn.
+            return np.sign(values)
+        return values if self.alpha == 1 else values**self.alpha

@@ -1,0 +1,107 @@
+"""The columns, and the write counter of each stream.
+
+Stream s owns the slots from `s * stream_capacity` on. A row's *position* is the number of rows
+that its stream had written before it; its slot is that position modulo `stream_capacity`.
+"""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from replay.core.columns import Column
+from replay.core.fields import Field
+
+
+class Span(NamedTuple):
+    """`length` rows that go from consecutive slots of one ring to consecutive slots of another."""
+
+    source: int
+    target: int
+    length: int
+
+
+class Ring:
+    """Columns of `capacity` rows, shared out evenly among the streams."""
+
+    def __init__(
+        self, fields: Sequence[Field], columns: dict[str, Column], capacity: int, num_streams: int
+    ) -> None:
+        self.fields = {field.name: field for field in fields}
+        self.columns = columns
+        self.capacity = capacity
+        self.num_streams = num_streams
+        self.stream_capacity = capacity // num_streams
+        self.counts = np.zeros(num_streams, np.int64)
+        # A key is (position + offset) * num_streams + stream. Offsets keep keys unique when
+        # moving to a larger ring makes positions start again.
+        self.key_offsets = np.zeros(num_streams, np.int64)
+
+    def held(self) -> np.ndarray:
+        """How many rows each stream holds."""
+        return np.minimum(self.counts, self.stream_capacity)
+
+    def written(self) -> list[range]:
+        """The slots in use, for each stream."""
+        return written_slots(self.counts, self.stream_capacity)
+
+    def newest(self, stream: int) -> int:
+        """The slot that a stream wrote last."""
+        return stream * self.stream_capacity + (self.counts.item(stream) - 1) % self.stream_capacity
+
+    def slots_of(self, keys: np.ndarray) -> np.ndarray:
+        """The slot of each key, or -1 where its row is gone."""
+        streams = keys % self.num_streams
+        positions = keys // self.num_streams - self.key_offsets[streams]
+        ages = self.counts[streams] - positions
+        alive = (positions >= 0) & (ages > 0) & (ages <= self.stream_capacity)
+        slots = streams * self.stream_capacity + positions % self.stream_capacity
+        return np.where(alive, slots, -1)
+
+    def writes_before_loss(self, slots: np.ndarray) -> int:
+        """How many rows any stream may add before one of `slots` is overwritten."""
+        slots = slots[slots >= 0]
+        distances = (slots - self.counts[slots // self.stream_capacity]) % self.stream_capacity
+        return int(distances.min(initial=self.stream_capacity))
+
+
+def written_slots(counts: np.ndarray, stream_capacity: int) -> list[range]:
+    """The slots in use in each stream of a ring with these counters."""
+    return [
+        range(stream * stream_capacity, stream * stream_capacity + min(count, stream_capacity))
+        for stream, count in enumerate(counts.tolist())
+    ]
+
+
+def overlaps(ranges: list[range], block: range) -> list[range]:
+    """The parts of some sorted, disjoint ranges that lie within `block`."""
+    first = bisect.bisect_right(ranges, block.start, key=lambda part: part.stop)
+    last = bisect.bisect_left(ranges, block.stop, key=lambda part: part.start)
+    parts = (range(max(r.start, block.start), min(r.stop, block.stop)) for r in ranges[first:last])
+    return [part for part in parts if part]
+
+
+def slots_in_order(count: int, stream_capacity: int, stream: int = 0) -> np.ndarray:
+    """The slots of a stream that has written `count` rows, oldest first."""
+    positions = np.arange(max(0, count - stream_capacity), count)
+    return stream * stream_capacity + positions % stream_capacity
+
+
+def resize(counts: np.ndarray, old: int, new: int) -> tuple[np.ndarray, list[Span]]:
+    """The counters and the moves that put the newest rows into streams of another capacity.
+
+    Positions are kept, unless a stream that has wrapped would not fill its new slots.
+    """
+    new_counts = np.where(old < new, np.minimum(counts, old), counts)
+    spans = []
+    for stream, (count, new_count) in enumerate(
+        zip(counts.tolist(), new_counts.tolist(), strict=True)
+    ):
+        left = min(count, old, new)
+        while left:
+            source, target = (count - left) % old, (new_count - left) % new
+            length = min(left, old - source, new - target)
+            spans.append(Span(stream * old + source, stream * new + target, length))
+            left -= length
+    return new_counts, spans

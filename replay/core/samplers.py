@@ -1,0 +1,133 @@
+"""Drawing start slots, uniformly or by priority. Each sampler owns its generator.
+
+A sampler knows nothing of episodes. It is handed a rule that says which slots are acceptable,
+and returns fewer slots than were asked for if it cannot find them.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from replay.core.jit import kernel
+from replay.core.priorities import Priorities
+from replay.core.ring import Ring
+
+
+class Rule(NamedTuple):
+    """Which slots may be drawn."""
+
+    accepts: Callable[[np.ndarray], np.ndarray]
+    # The oldest and the newest rows of each stream that are never acceptable.
+    margins: tuple[int, int] = (0, 0)
+    # After this many rejections a uniform sampler gives up. None means only if no slot will do.
+    max_rejections: int | None = None
+
+
+class UniformSampler:
+    """Every acceptable slot is equally likely, whichever stream holds it."""
+
+    priorities = None
+
+    def __init__(self, ring: Ring, generator: np.random.Generator) -> None:
+        self._ring = ring
+        self.generator = generator
+
+    def draw(self, count: int, rule: Rule) -> np.ndarray:
+        ring = self._ring
+        found, tried, size = _NONE, 0, count + count // 4 + 4
+        while True:
+            slots = np.empty(size, np.int64)
+            fractions = self.generator.random(size)
+            choices = _spread(ring.counts, ring.stream_capacity, *rule.margins, fractions, slots)
+            if not choices:
+                return found
+            accepted = rule.accepts(slots)
+            if rule.max_rejections is not None and tried - len(found) + size >= rule.max_rejections:
+                accepted &= np.cumsum(~accepted) + tried - len(found) < rule.max_rejections
+            found = np.concatenate((found, slots[accepted])) if tried else slots[accepted]
+            tried += size
+            if len(found) >= count:
+                return found[:count]
+            if rule.max_rejections is not None and tried - len(found) >= rule.max_rejections:
+                return found
+            if rule.max_rejections is None and tried >= choices:
+                return self._draw_from_list(count, rule)
+            size *= 2
+
+    def _draw_from_list(self, count: int, rule: Rule) -> np.ndarray:
+        """For when acceptable slots are so rare that listing them costs less than guessing."""
+        slots = np.concatenate([np.arange(used.start, used.stop) for used in self._ring.written()])
+        slots = slots[rule.accepts(slots)]
+        return self.generator.choice(slots, count) if len(slots) else slots
+
+
+class PrioritizedSampler:
+    """Acceptable slots are drawn in proportion to their mass, one from each equal stratum."""
+
+    def __init__(self, priorities: Priorities, generator: np.random.Generator) -> None:
+        self.priorities = priorities
+        self.generator = generator
+
+    def draw(self, count: int, rule: Rule) -> np.ndarray:
+        tree = self.priorities.masses
+        if tree.total == 0:
+            return _NONE
+        slots = tree.find((np.arange(count) + self.generator.random(count)) / count)
+        accepted = rule.accepts(slots)
+        return slots if accepted.all() else self._redraw(slots, np.flatnonzero(~accepted), rule)
+
+    def _redraw(self, slots: np.ndarray, rejected: np.ndarray, rule: Rule) -> np.ndarray:
+        """Hides each rejected slot until the batch is whole, so its mass cannot stall the draw."""
+        tree = self.priorities.masses
+        hidden = []
+        try:
+            while len(rejected):
+                hidden.append((slots[rejected], tree.leaves[slots[rejected]]))
+                tree.set_many(slots[rejected], np.zeros(len(rejected)))
+                if tree.total == 0:
+                    return _NONE
+                slots[rejected] = tree.find(self.generator.random(len(rejected)))
+                rejected = rejected[~rule.accepts(slots[rejected])]
+            return slots
+        finally:
+            for leaves, masses in hidden:
+                tree.set_many(leaves, masses)
+
+    def weights(self, slots: np.ndarray, beta: float) -> np.ndarray:
+        """Importance weights `(q_min / q) ** beta`, where q_min is the smallest mass of `slots`."""
+        masses = self.priorities.masses.leaves[slots]
+        smallest = masses.min()
+        if smallest == 0:  # Only a caller's own choice of slots can hold a mass of zero.
+            return (masses == 0) ** beta
+        return (smallest / masses) ** beta
+
+
+Sampler = UniformSampler | PrioritizedSampler
+_NONE = np.empty(0, np.int64)
+
+
+def make_generator(seed: int | None) -> np.random.Generator:
+    """Without a seed, one comes from numpy's global state, so that `np.random.seed` works."""
+    return np.random.default_rng(np.random.randint(2**31, size=4) if seed is None else seed)
+
+
+@kernel
+def _spread(
+    counts: np.ndarray, size: int, oldest: int, newest: int, fractions: np.ndarray, out: np.ndarray
+) -> int:
+    """Maps fractions of 1 evenly to the held slots inside the margins, and returns their number."""
+    ends = np.empty(len(counts), np.int64)
+    total = 0
+    for stream, count in enumerate(counts):
+        total += max(0, min(count, size) - oldest - newest)
+        ends[stream] = total
+    if total:
+        for i, fraction in enumerate(fractions):
+            choice = min(np.int64(fraction * total), total - 1)
+            low, high = 0, len(ends) - 1
+            while low < high:
+                middle = (low + high) // 2
+                low, high = (middle + 1, high) if ends[middle] <= choice else (low, middle)
+            out[i] = low * size + (counts[low] - newest - (ends[low] - choice)) % size
+    return total

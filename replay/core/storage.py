@@ -1,0 +1,94 @@
+"""Choosing a column for each field, after checking that the machine has room for them."""
+
+import mmap
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from replay.core.columns import Column, DiskColumn, MemoryColumn, prepare_directory
+from replay.core.compressed import MIN_ROW_BYTES, CompressedColumn
+from replay.core.fields import Field
+
+KINDS = ("memory", "compressed", "disk")
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def make_columns(
+    fields: Sequence[Field],
+    capacity: int,
+    num_streams: int,
+    kind: str,
+    directory: str | os.PathLike[str] | None,
+) -> dict[str, Column]:
+    """A column of the given kind for each field."""
+    if kind not in KINDS:
+        raise ValueError(f"storage must be one of {', '.join(map(repr, KINDS))}; got {kind!r}.")
+    if kind == "disk":
+        if directory is None:
+            raise ValueError("storage='disk' needs storage_dir, the folder for its files.")
+        return _on_disk(fields, capacity, Path(directory).expanduser().absolute())
+    packed = {f.name for f in fields if kind == "compressed" and f.nbytes >= MIN_ROW_BYTES}
+    _warn_if_too_large(capacity * sum(f.nbytes for f in fields if f.name not in packed))
+    return {
+        field.name: CompressedColumn(field, capacity, num_streams)
+        if field.name in packed
+        else MemoryColumn(_zeros(field, capacity))
+        for field in fields
+    }
+
+
+def _zeros(field: Field, capacity: int) -> np.ndarray:
+    shape = (capacity, *field.shape)
+    try:
+        return np.zeros(shape, field.dtype)
+    except MemoryError:
+        if sys.platform != "linux":
+            raise
+    # Linux refuses one block larger than RAM, although a run may never fill it. The caller has
+    # been warned, so ask for address space alone.
+    flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+    try:
+        return np.ndarray(shape, field.dtype, mmap.mmap(-1, capacity * field.nbytes, flags))
+    except (OSError, OverflowError):
+        raise MemoryError(f"No room for {capacity:,} rows of {field.name}.") from None
+
+
+def _on_disk(fields: Sequence[Field], capacity: int, directory: Path) -> dict[str, Column]:
+    prepare_directory(directory, capacity * sum(field.nbytes for field in fields))
+    columns: dict[str, Column] = {}
+    try:
+        for field in fields:
+            columns[field.name] = DiskColumn(field, capacity, directory)
+    except OSError:
+        for column in columns.values():
+            column.close()
+        raise
+    return columns
+
+
+def available_memory() -> int:
+    """The bytes of RAM that this process can hope for, within its container's limit."""
+    limits = [psutil.virtual_memory().available]
+    for path in _CONTAINER_LIMITS:
+        try:
+            limits.append(int(Path(path).read_text()))
+        except (OSError, ValueError):  # No container, or no limit.
+            continue
+    return min(limits)
+
+
+def _warn_if_too_large(needed: int) -> None:
+    available = available_memory()
+    if needed > available:
+        warnings.warn(
+            f"When full, this replay buffer needs {needed / 1e9:,.2f} GB of memory, but only "
+            f"{available / 1e9:,.2f} GB of RAM is available. Lower replay_capacity, or use "
+            "storage='compressed' or storage='disk'.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
