@@ -1,0 +1,193 @@
+"""Loading a checkpoint into an engine: first every check, and only then the first change."""
+
+import bisect
+import copy
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from replay.checkpoint import names, npy
+from replay.checkpoint.errors import CheckpointMismatchError, damaged, reading
+from replay.checkpoint.files import Blocks, File
+from replay.checkpoint.saved import Dopamines, Ours
+from replay.compat.padding import rebuild_flags
+from replay.core.engine import Engine
+from replay.core.fields import Field, convert
+from replay.core.ring import Span, resize, written_slots
+
+
+class RowShapeError(CheckpointMismatchError):
+    """The one mismatch that a lenient `load` lets through."""
+
+
+class Load:
+    """A checkpoint that has been found whole and fitting. Building it changes nothing."""
+
+    def __init__(self, saved: Ours | Dopamines, engine: Engine, strict: bool) -> None:
+        self._saved, self._engine, self._strict = saved, engine, strict
+        self._warnings: list[str] = []
+        ring = engine.ring
+        for field in ring.fields.values():
+            self._check_field(field, saved.file(names.column(field.name)))
+        self._layout = layout = saved.layout()
+        self._check_layout()
+        self._columns = {name: saved.column(names.column(name), layout) for name in ring.fields}
+        self._counts, spans = resize(layout.counts, layout.stream_capacity, ring.stream_capacity)
+        self._spans = sorted(spans)
+        self._sources = [range(span.source, span.source + span.length) for span in self._spans]
+        if isinstance(saved, Ours):
+            self._prepare_ours(saved)
+        else:
+            self._prepare_dopamines(saved)
+        for message in self._warnings:
+            warnings.warn(message, stacklevel=4)
+
+    def _check_field(self, field: Field, file: File) -> None:
+        header = file.column_header()
+        if header.shape[1:] != field.shape:
+            raise RowShapeError(
+                f"{file.path} has rows of shape {header.shape[1:]}, but the buffer's "
+                f"{field.name} has shape {field.shape}."
+            )
+        if header.dtype != npy.on_disk(field.dtype):
+            message = f"{file.path} holds {header.dtype}, but the buffer stores {field.dtype}."
+            if isinstance(self._saved, Ours):
+                raise CheckpointMismatchError(message)
+            self._tolerate(message, "The values are converted.")
+
+    def _check_layout(self) -> None:
+        layout, ring, padding = self._layout, self._engine.ring, self._engine.padding
+        where = f"Checkpoint {self._saved.suffix} in {self._saved.folder.location}"
+        if len(layout.counts) != ring.num_streams:
+            raise CheckpointMismatchError(
+                f"{where} has num_streams={len(layout.counts)}, but the buffer has "
+                f"{ring.num_streams}."
+            )
+        if layout.padding is not None and layout.padding != padding:
+            self._tolerate(
+                f"{where} has stack_size={layout.padding + 1}, but the buffer has {padding + 1}.",
+                "Its padding rows stay as they are.",
+            )
+        held = np.minimum(layout.counts, layout.stream_capacity)
+        if dropped := int(np.maximum(held - ring.stream_capacity, 0).sum()):
+            self._warnings.append(
+                f"{where} holds {held.sum():,} rows, more than fit in the buffer. "
+                f"The oldest {dropped:,} are dropped."
+            )
+
+    def _tolerate(self, mismatch: str, consequence: str) -> None:
+        if self._strict:
+            raise CheckpointMismatchError(mismatch)
+        self._warnings.append(f"{mismatch} {consequence}")
+
+    def _prepare_ours(self, saved: Ours) -> None:
+        for item in saved.items:
+            saved.file(item).verify()
+        self._flags = self._scalar_column(names.FLAGS, np.uint8)
+        priorities = self._engine.sampler.priorities
+        with reading(saved.manifest_path):
+            copy.deepcopy(self._engine.sampler.generator).bit_generator.state = saved.state[
+                "generator"
+            ]
+        if priorities is not None:
+            file = self._scalar_column(names.PRIORITIES, np.float64)
+            self._priorities: Iterable[tuple[int, np.ndarray]] = file.blocks(self._sources)
+            self._check_priorities(file.blocks(self._sources), saved.state["largest_priority"])
+
+    def _scalar_column(self, item: str, dtype: type) -> File:
+        file = self._saved.column(item, self._layout)
+        if len(file.header.shape) != 1 or file.header.dtype != dtype:
+            raise damaged(file.path, f"it is not one {dtype.__name__} for each row")
+        return file
+
+    def _prepare_dopamines(self, saved: Dopamines) -> None:
+        for name, file in self._columns.items():
+            file.verify()
+            if file.header.dtype != npy.on_disk(self._engine.ring.fields[name].dtype):
+                try:
+                    for _ in self._blocks(name):
+                        pass
+                except ValueError as error:
+                    raise CheckpointMismatchError(f"{file.path} does not fit: {error}") from None
+        self._cuts = saved.cuts(self._layout.capacity)
+        if self._engine.sampler.priorities is not None:
+            leaves, largest = saved.priorities(self._layout.capacity)
+            self._priorities = [(0, leaves)]
+            self._check_priorities(self._priorities, largest)
+
+    def _check_priorities(self, blocks: Iterable[tuple[int, np.ndarray]], largest: Any) -> None:
+        priorities = self._engine.sampler.priorities
+        assert priorities is not None
+        with reading(self._saved.path(names.PRIORITIES)):
+            self._largest_priority = priorities.check(largest)
+            for _, block in blocks:
+                priorities.check_many(block, block.shape)
+
+    def _pieces(self, blocks: Iterable[tuple[int, np.ndarray]]) -> Blocks:
+        """The rows that are kept, each run with the slot that it goes to."""
+        for first, block in blocks:
+            start = max(
+                0, bisect.bisect_right(self._spans, first, key=lambda span: span.source) - 1
+            )
+            for source, target, length in self._spans[start:]:
+                low, high = max(source, first), min(source + length, first + len(block))
+                if source >= first + len(block):
+                    break
+                if low < high:
+                    yield target + low - source, block[low - first : high - first]
+
+    def _blocks(self, name: str) -> Blocks:
+        field = self._engine.ring.fields[name]
+        for slot, rows in self._pieces(self._columns[name].blocks(self._sources)):
+            same = rows.dtype == npy.on_disk(field.dtype)
+            yield slot, rows.view(field.dtype) if same else convert(field, rows, rows.shape[:1])
+
+    def apply(self) -> None:
+        """Replaces the engine's content. The caller holds its lock."""
+        engine, ring = self._engine, self._engine.ring
+        engine.prepare_to_edit()
+        stale = zip(written_slots(self._counts, ring.stream_capacity), ring.written(), strict=True)
+        unused = [slice(new.stop, old.stop) for new, old in stale if old.stop > new.stop]
+        # Should a file vanish or the user interrupt from here on, the buffer is empty, not mixed.
+        engine.forget()
+        for name, column in ring.columns.items():
+            for slots in unused:
+                column.rows[slots] = np.zeros((), ring.fields[name].dtype)
+            _fill(column.rows, self._blocks(name))
+        try:
+            self._apply_bookkeeping()
+        except BaseException:
+            engine.forget()
+            raise
+
+    def _apply_bookkeeping(self) -> None:
+        engine, saved, layout = self._engine, self._saved, self._layout
+        engine.ring.counts[:] = self._counts
+        engine.ring.key_offsets[:] = layout.key_offsets + layout.counts - self._counts
+        if (priorities := engine.sampler.priorities) is not None:
+            _fill(priorities.raw, self._pieces(self._priorities))
+            priorities.rebuild()
+            priorities.largest_seen = self._largest_priority
+        if isinstance(saved, Ours):
+            _fill(engine.episodes.flags, self._pieces(self._flags.blocks(self._sources)))
+            engine.episodes.recount()
+            engine.sampler.generator.bit_generator.state = saved.state["generator"]
+        else:
+            padding = engine.padding if layout.padding is None else layout.padding
+            rebuild_flags(engine, _moved(self._cuts, self._spans), padding)
+
+
+def _fill(target: Any, pieces: Blocks) -> None:
+    for slot, rows in pieces:
+        target[slot : slot + len(rows)] = rows
+
+
+def _moved(slots: np.ndarray, spans: list[Span]) -> np.ndarray:
+    """Where the rows of these slots go, leaving out those that are dropped."""
+    parts = [
+        slots[(slots >= source) & (slots < source + length)] - source + target
+        for source, target, length in spans
+    ]
+    return np.concatenate([slots[:0], *parts])

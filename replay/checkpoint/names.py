@@ -1,0 +1,62 @@
+"""The names of a checkpoint's files. An *item* is what one file holds."""
+
+import re
+import urllib.parse
+
+STORE_FILENAME_PREFIX = "$store$_"
+ADD_COUNT, INVALID_RANGE = "add_count", "invalid_range"
+EPISODE_ENDS, PRIORITIES = "episode_end_indices", "sum_tree"
+DOPAMINE_ITEMS = (ADD_COUNT, INVALID_RANGE, EPISODE_ENDS, PRIORITIES)
+# Ours alone. Their files do not end in "gz", because batch_rl counts those that do.
+FLAGS, STATE = "$flags$", "$state$"
+
+_UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]')
+_FILE = re.compile(r"(?P<item>.+)_ckpt\.(?P<suffix>.+)\.(?P<ending>gz|bin|json)")
+_TEMPORARY = re.compile(r"\.saving-[0-9a-f]{16}-.+\.part")
+
+
+def column(name: str) -> str:
+    return STORE_FILENAME_PREFIX + name
+
+
+def file_of(item: str, suffix: str) -> str:
+    if item in (FLAGS, STATE):
+        return f"{item.strip('$')}_ckpt.{suffix}.bin"
+    return f"{_UNSAFE.sub(lambda match: urllib.parse.quote(match[0], ''), item)}_ckpt.{suffix}.gz"
+
+
+def manifest(suffix: str) -> str:
+    return f"manifest_ckpt.{suffix}.json"
+
+
+def journal(suffix: str) -> str:
+    return f"journal_ckpt.{suffix}.json"
+
+
+def temporary(save_id: str, name: str) -> str:
+    return f".saving-{save_id}-{name}.part"
+
+
+def is_temporary(name: str) -> bool:
+    return bool(_TEMPORARY.fullmatch(name))
+
+
+def split(name: str) -> tuple[str, str]:
+    """The item and the suffix of a file's name; two empty strings if it has not that form."""
+    match = _FILE.fullmatch(name)
+    return (match["item"], match["suffix"]) if match else ("", "")
+
+
+def is_standard(name: str) -> bool:
+    """Whether only a replay buffer would write a file of this name."""
+    item, suffix = split(name)
+    if name in (manifest(suffix), journal(suffix), file_of(FLAGS, suffix), file_of(STATE, suffix)):
+        return True
+    return name.endswith(".gz") and (item in DOPAMINE_ITEMS or item.startswith(column("")))
+
+
+def check_suffix(suffix: object) -> str:
+    text = str(suffix)
+    if not text or _UNSAFE.search(text):
+        raise ValueError(f"A checkpoint's suffix must fit in a file name, got {suffix!r}.")
+    return text

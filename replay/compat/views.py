@@ -1,0 +1,76 @@
+"""`_store` and `episode_end_indices`: containers that callers change, and that report it."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from typing import Any
+
+import numpy as np
+
+from replay.core.engine import Engine
+from replay.core.fields import convert
+
+
+class Store(MutableMapping[str, Any]):
+    """The columns by name, as arrays."""
+
+    def __init__(
+        self, engine: Engine, misfits: dict[str, np.ndarray], before_change: Callable[[], None]
+    ) -> None:
+        self._engine, self._misfits, self._before_change = engine, misfits, before_change
+
+    def __getitem__(self, name: str) -> Any:
+        return (
+            self._misfits[name] if name in self._misfits else self._engine.ring.columns[name].rows
+        )
+
+    def __setitem__(self, name: str, rows: Any) -> None:
+        """Rows beyond the capacity are allowed and unused: batch_rl assigns four of them."""
+        ring = self._engine.ring
+        if name not in ring.fields:
+            raise KeyError(f"{name!r} is not stored. Declare it in extra_storage_types.")
+        rows = np.asarray(rows)
+        count = max(len(rows) if rows.ndim else 0, ring.capacity)
+        rows = convert(ring.fields[name], rows, (count,))
+        self._before_change()
+        self._engine.replace_rows(name, rows)
+        self._misfits.pop(name, None)
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError("Columns cannot be removed from a buffer.")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._engine.ring.fields)
+
+    def __len__(self) -> int:
+        return len(self._engine.ring.fields)
+
+
+class WatchedSet(set[int]):
+    """A set that hands itself to `on_change` after each change. Copies are plain sets."""
+
+    def __init__(self, items: Iterable[int], on_change: Callable[[set[int]], None]) -> None:
+        super().__init__(items)
+        self.on_change = on_change
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return set, (list(self),)
+
+    def __repr__(self) -> str:
+        return repr(set(self))
+
+
+def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(self: WatchedSet, *args: Any) -> Any:
+        result = method(self, *args)
+        self.on_change(self)
+        return result
+
+    return call
+
+
+for _name in (
+    *("add", "clear", "discard", "pop", "remove", "update"),
+    *("difference_update", "intersection_update", "symmetric_difference_update"),
+):
+    setattr(WatchedSet, _name, _watched(getattr(set, _name)))

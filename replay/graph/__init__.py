@@ -1,0 +1,1 @@
+"""The TensorFlow side. Importing it does not import TensorFlow; using it does."""

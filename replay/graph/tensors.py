@@ -1,0 +1,83 @@
+"""Handing arrays to TensorFlow, and ops that produce batches."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replay import nest
+from replay.core.jit import address_of
+from replay.core.outputs import ALIGNMENT
+
+_DLPACK_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
+
+
+@functools.cache
+def tensorflow() -> Any:
+    try:
+        import tensorflow
+    except ImportError as error:
+        raise ImportError(
+            "The wrapped buffers need TensorFlow. Without it, use OutOfGraphReplayBuffer."
+        ) from error
+    return tensorflow
+
+
+def to_tensor(array: np.ndarray, device: str | None = None) -> Any:
+    """An eager tensor that shares the memory of `array`, which nobody may change afterwards."""
+    tf = tensorflow()
+    # TensorFlow aborts the process on a shared array that is not aligned.
+    if array.dtype in _DLPACK_DTYPES and array.size and address_of(array) % ALIGNMENT == 0:
+        tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    else:
+        with tf.init_scope():
+            tensor = tf.convert_to_tensor(array)
+    if device is None:
+        return tensor
+    with tf.init_scope(), tf.device(device):
+        return tf.identity(tensor)
+
+
+def other_than_cpu(device: str | None) -> str | None:
+    """`device`, unless batches are there already."""
+    if (
+        device is None
+        or (tensorflow().DeviceSpec.from_string(device).device_type or "CPU") == "CPU"
+    ):
+        return None
+    return device
+
+
+def spec_of(shape: Any, dtype: Any) -> Any:
+    """A `TensorSpec`, or a dict of them for a dict of shapes."""
+    if isinstance(shape, dict):
+        return {key: spec_of(shape[key], dtype[key]) for key in shape}
+    tf = tensorflow()
+    return tf.TensorSpec(shape, tf.as_dtype(dtype))
+
+
+def batch_op(produce: Callable[[], Any], specs: Any) -> Any:
+    """Tensors of the form of `specs`, for which `produce` is called once in each run."""
+    tf = tensorflow()
+    flat_specs = tf.nest.flatten(specs)
+
+    def flat_batch() -> list[Any]:
+        return tf.nest.flatten(produce())
+
+    with tf.name_scope("sample_replay"), tf.device("/cpu:*"):
+        types = [spec.dtype for spec in flat_specs]
+        tensors = python_op(flat_batch, [], types, "replay_sample_py_func")
+    for tensor, spec in zip(tensors, flat_specs, strict=True):
+        tensor.set_shape(spec.shape)
+    return tf.nest.pack_sequence_as(specs, tensors)
+
+
+def python_op(function: Callable[..., Any], inputs: list[Any], types: Any, name: str) -> Any:
+    """`tf.py_function`, without autograph rewriting the buffer's code."""
+    tf = tensorflow()
+    return tf.py_function(tf.autograph.experimental.do_not_convert(function), inputs, types, name)
+
+
+def to_tensors(batch: Any, device: str | None) -> Any:
+    return nest.map_leaves(functools.partial(to_tensor, device=device), batch)

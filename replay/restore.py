@@ -1,0 +1,60 @@
+"""Building the buffer that a checkpoint came from, without being told its shapes."""
+
+from typing import Any
+
+from replay import nest
+from replay.buffer.schema import ReplayElement, dotted
+from replay.checkpoint import names
+from replay.checkpoint.folder import Location
+from replay.checkpoint.saved import Dopamines, Ours, open_checkpoint
+from replay.circular_replay_buffer import OutOfGraphReplayBuffer
+from replay.prioritized_replay_buffer import OutOfGraphPrioritizedReplayBuffer
+
+__all__ = ["restore_buffer"]
+
+_KEPT = ("batch_size", "update_horizon", "gamma", "alpha", "channels_first")
+
+
+def restore_buffer(
+    directory: Location, suffix: int | str, **options: Any
+) -> OutOfGraphReplayBuffer:
+    """A plain buffer, uniform or prioritized, that holds a checkpoint of ours or Dopamine's.
+
+    `options` go to the constructor. Dopamine's files do not record `gamma` or `batch_size`.
+    """
+    saved = open_checkpoint(directory, suffix)
+    prioritized = names.PRIORITIES in saved.items
+    cls = OutOfGraphPrioritizedReplayBuffer if prioritized else OutOfGraphReplayBuffer
+    buffer = cls(**(_arguments(saved) | options))
+    buffer.load(directory, suffix, strict="stack_size" not in options)
+    return buffer
+
+
+def _arguments(saved: Ours | Dopamines) -> dict[str, Any]:
+    layout, settings = saved.layout(), saved.settings
+
+    def element(name: str) -> ReplayElement:
+        header = saved.column(names.column(name), layout).header
+        return ReplayElement(name, header.shape[1:], header.dtype)
+
+    if isinstance(saved, Dopamines):
+        stack_size, horizon = saved.window(layout.capacity)
+        built_in = ("observation", "action", "reward", "terminal")
+        settings = {"batch_size": 32, "update_horizon": horizon or 1}
+        settings |= {"observation_paths": [()], "stack_sizes": [stack_size or 1]}
+        settings["extras"] = [name for name in saved.columns if name not in built_in]
+    paths = list(map(tuple, settings["observation_paths"]))
+    leaves = {path: element(dotted("observation", path)) for path in paths}
+    action, reward = element("action"), element("reward")
+    return {
+        **{name: settings[name] for name in _KEPT if settings.get(name) is not None},
+        "replay_capacity": layout.capacity,
+        "num_streams": len(layout.counts),
+        "observation_shape": nest.from_paths((path, leaf.shape) for path, leaf in leaves.items()),
+        "observation_dtype": nest.from_paths((path, leaf.type) for path, leaf in leaves.items()),
+        "stack_size": nest.from_paths(zip(paths, settings["stack_sizes"], strict=True)),
+        **{"action_shape": action.shape, "action_dtype": action.type},
+        **{"reward_shape": reward.shape, "reward_dtype": reward.type},
+        "terminal_dtype": element("terminal").type,
+        "extra_storage_types": list(map(element, settings["extras"])),
+    }
