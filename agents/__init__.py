@@ -1,1 +1,70 @@
-"""Agents, environments and the runner that trains them."""
+"""Agents, environments and the runner that trains them.
+
+Names load on first use, so that the command line starts without TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agents.atari import AtariPreprocessing, create_atari_environment
+    from agents.config.loading import load_gin_configs
+    from agents.dqn_agent import DQNAgent
+    from agents.environments import GymPreprocessing, create_gym_environment
+    from agents.exploration import identity_epsilon, linearly_decaying_epsilon, tsallis_entropy
+    from agents.factories import create_agent, create_runner
+    from agents.implicit_quantile_agent import ImplicitQuantileAgent
+    from agents.networks import DataEfficientNetwork, DenseNetwork, NatureNetwork, Torso
+    from agents.optimizers import AdamOptimizer, RMSPropOptimizer
+    from agents.quantile_agent import QuantileAgent
+    from agents.rainbow_agent import RainbowAgent
+    from agents.runner import Runner, TrainRunner
+
+__all__ = [
+    "AdamOptimizer",
+    "AtariPreprocessing",
+    "DQNAgent",
+    "DataEfficientNetwork",
+    "DenseNetwork",
+    "GymPreprocessing",
+    "ImplicitQuantileAgent",
+    "NatureNetwork",
+    "QuantileAgent",
+    "RMSPropOptimizer",
+    "RainbowAgent",
+    "Runner",
+    "Torso",
+    "TrainRunner",
+    "create_agent",
+    "create_atari_environment",
+    "create_gym_environment",
+    "create_runner",
+    "identity_epsilon",
+    "linearly_decaying_epsilon",
+    "load_gin_configs",
+    "tsallis_entropy",
+]
+
+# Searched in this order: those that need no TensorFlow come first.
+_MODULES = (
+    "exploration",
+    "environments",
+    "atari",
+    "config.loading",
+    "networks",
+    "optimizers",
+    "factories",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module_name in _MODULES:
+            module = importlib.import_module(f"{__name__}.{module_name}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,71 @@
+"""Play a run's agent, and print the mean and spread of its returns."""
+
+import argparse
+import json
+import statistics
+from typing import Any
+
+from agents import checks, console
+from agents.commands import common
+from agents.runs.directory import RunDirectory
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_trained_agent_arguments(parser, default_weights="latest")
+    parser.add_argument("--episodes", type=int, default=10, help="(default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
+    parser.add_argument(
+        "--epsilon", type=float, help="the chance of a random action; 1 gives a random policy"
+    )
+    parser.add_argument("--video", metavar="FILE", help="film the first episode: a .gif or .mp4")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every return")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    checks.positive(episodes=arguments.episodes)
+    checks.at_least(0, seed=arguments.seed)
+    checks.fraction(epsilon=arguments.epsilon)
+    video = arguments.video and common.output_path(arguments.video, [".gif", ".mp4"])
+    directory = RunDirectory(arguments.run)
+    weights, source = directory.read_weights(arguments.weights)
+    console.load_tensorflow()
+    import numpy as np
+
+    from agents import trained
+
+    np.random.seed(arguments.seed)
+    rendering = ["create_gym_environment.render_mode = 'rgb_array'"] if video else []
+    bindings = rendering + arguments.gin_bindings
+    player = trained.load(directory, weights, bindings, arguments.allow_imports)
+    if arguments.epsilon is not None:
+        player.agent.epsilon_eval = arguments.epsilon
+    seeds = np.random.default_rng(arguments.seed).integers(2**31, size=arguments.episodes)
+    lengths, returns = zip(*_play(player, seeds.tolist(), video), strict=True)
+    result = {
+        "weights": source,
+        "episodes": len(returns),
+        "mean": statistics.fmean(returns),
+        "std": statistics.stdev(returns) if len(returns) > 1 else 0.0,
+        "min": min(returns),
+        "max": max(returns),
+        "returns": returns,
+        "lengths": lengths,
+    }
+    line = "{weights}, {episodes} episodes: mean {mean:.1f}, std {std:.1f}, {min:g} to {max:g}"
+    print(json.dumps(result) if arguments.json else line.format(**result))
+
+
+def _play(player: Any, seeds: list[int], video: Any) -> list[tuple[int, float]]:
+    from tqdm import tqdm
+
+    from agents.episodes import play_episode
+    from agents.video import filming
+
+    results = []
+    for seed in tqdm(seeds, unit=" episodes", leave=False, disable=None):
+        with filming(player.environment, None if results else video) as shoot:
+            limit = player.max_steps_per_episode
+            results.append(
+                play_episode(player.agent, player.environment, seed, limit, on_step=shoot)
+            )
+    return results

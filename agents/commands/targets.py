@@ -1,0 +1,42 @@
+"""Works out what a path given to `inspect` or `verify` is."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from agents.runs import layout
+from agents.runs.directory import RunDirectory
+
+
+class ReplayFiles(NamedTuple):
+    """Replay checkpoints in one directory, oldest first."""
+
+    directory: str
+    suffixes: list[str]
+
+
+def resolve(path: str, suffix: str | None) -> RunDirectory | ReplayFiles:
+    """Takes a run, a directory of replay checkpoints (or Dopamine's run), or one of their files."""
+    from replay import checkpoint
+
+    directories = [path]
+    if "://" not in path:
+        local = Path(path).expanduser()
+        if not local.exists():
+            raise FileNotFoundError(f"There is no {path}.")
+        if suffix is None and (run := RunDirectory(local)).exists():
+            run.check_version()
+            return run
+        directories = [os.fspath(local / name) for name in ("", layout.CHECKPOINTS, "replay_logs")]
+        if match := local.is_file() and re.search(r"_ckpt\.(.+)\.(gz|json|bin)$", local.name):
+            directories, suffix = [os.fspath(local.parent)], suffix or match[1]
+        directories = list(filter(os.path.isdir, directories))
+    for directory in directories:
+        if suffixes := checkpoint.list_checkpoints(directory):
+            if suffix is not None and suffix not in suffixes:
+                raise FileNotFoundError(
+                    f"{directory} has no replay checkpoint {suffix}. It has {', '.join(suffixes)}."
+                )
+            return ReplayFiles(directory, suffixes if suffix is None else [suffix])
+    raise FileNotFoundError(f"{path} is neither a run nor a replay checkpoint.")

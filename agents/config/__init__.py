@@ -1,0 +1,1 @@
+"""Reading and checking gin configurations, ours and Dopamine's."""

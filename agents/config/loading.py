@@ -1,0 +1,145 @@
+"""Loads gin files and bindings, with Dopamine's names translated and mistakes explained."""
+
+import importlib
+import os
+import tokenize
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config_parser
+
+from agents import checks
+from agents.config import files, parameters, registry
+
+
+def load_gin_configs(
+    gin_files: Sequence[str | os.PathLike[str]], gin_bindings: Sequence[str] = ()
+) -> None:
+    """Applies the files, which may be the bare names of shipped ones, and then the bindings.
+
+    An unknown name, or a value of the wrong type, raises ValueError.
+    """
+    if isinstance(gin_files, str) or isinstance(gin_bindings, str):
+        raise TypeError("gin_files and gin_bindings are lists of strings, not strings.")
+    paths = [files.locate(name) for name in gin_files]
+    loader = Loader()
+    for path in paths:
+        loader.load_file(path)
+    for binding in gin_bindings or ():
+        loader.load_text(binding.strip())
+    loader.check_values()
+
+
+class Loader(gin.config.ParserDelegate):
+    """Applies gin statements one at a time, so that each can be translated and checked.
+
+    Without `allow_imports`, an import of anything but our own modules is an error.
+    """
+
+    def __init__(self, allow_imports: bool = True) -> None:
+        super().__init__()
+        # Importing these is what makes gin know their names.
+        importlib.import_module("agents.factories")
+        self._dopamine = importlib.import_module("agents.config.dopamine")
+        self._allow_imports = allow_imports
+        self._open_files: list[Path] = []
+
+    def load_file(self, path: Path) -> None:
+        if path.resolve() in self._open_files:
+            raise ValueError(f"{path} includes itself.")
+        self._open_files.append(path.resolve())
+        try:
+            self.load_text(files.read(path), path)
+        finally:
+            self._open_files.pop()
+
+    def load_text(self, text: str, path: Path | None = None) -> None:
+        if self._allow_imports and "from __gin__ import" in text:
+            gin.parse_config(text)  # Dynamic registration needs gin's own context for the file.
+            return
+        for statement in self._statements(text, path):
+            if isinstance(statement, config_parser.IncludeStatement):
+                self.load_file(files.locate(statement.filename, path and path.parent))
+                continue
+            try:
+                self._apply(statement)
+            except (ValueError, ImportError) as error:
+                raise ValueError(f"{_place(path, statement.location.line_num)}{error}") from error
+
+    def check_values(self) -> None:
+        """Checks each value, now that every macro is defined."""
+        for scope, selector, parameter, value in registry.bindings():
+            name = registry.binding_name(scope, selector, parameter)
+            try:
+                value = registry.expand_macros(value)
+            except KeyError as error:
+                hint = checks.suggestion(error.args[0], registry.macro_names())
+                raise ValueError(
+                    f"{name} uses %{error.args[0]}, which is not defined.{hint}"
+                ) from None
+            if value is not gin.REQUIRED:
+                parameters.check_value(name, registry.find(selector).wrapped, parameter, value)
+
+    def configurable_reference(self, scoped_selector: str, evaluate: bool) -> Any:
+        scope, slash, selector = scoped_selector.rpartition("/")
+        name = registry.short_name(self._configurable(selector).selector)
+        return super().configurable_reference(scope + slash + name, evaluate)
+
+    def _statements(self, text: str, path: Path | None) -> Any:
+        parser = None
+        try:
+            parser = config_parser.ConfigParser(text, self)
+            yield from parser
+        except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
+            line = getattr(error, "lineno", None) or (
+                parser.current_token.start[0] if parser else 1
+            )
+            if isinstance(error, ValueError):
+                raise ValueError(_place(path, line) + str(error).splitlines()[0]) from error
+            source = "".join(text.splitlines()[line - 1 : line]).strip() or text.strip()[-60:]
+            raise ValueError(
+                f"{_place(path, line)}Cannot parse {source!r}. Write Name.parameter = value, "
+                "with strings in quotes."
+            ) from error
+
+    def _apply(self, statement: Any) -> None:
+        if isinstance(statement, config_parser.ImportStatement):
+            self._import(statement)
+        elif isinstance(statement, config_parser.BlockDeclaration):
+            self._configurable(statement.selector)
+        elif not statement.arg_name:
+            macro = "/".join(filter(None, [statement.scope, statement.selector]))
+            gin.bind_parameter((macro, "gin.macro", "value"), statement.value)
+        else:
+            target, parameter = self._configurable(statement.selector), statement.arg_name
+            parameters.check_name(target.name, target.wrapped, parameter)
+            if parameter in (target.denylist or ()):
+                raise ValueError(f"{target.name}.{parameter} is set by its caller: bind it there.")
+            gin.bind_parameter((statement.scope, target.selector, parameter), statement.value)
+
+    def _import(self, statement: config_parser.ImportStatement) -> None:
+        if self._dopamine.is_replaced(statement.module):
+            return
+        if not self._allow_imports and statement.module.split(".")[0] not in ("agents", "replay"):
+            raise ValueError(
+                f"Importing {statement.module} would run its code. If you trust this run, pass "
+                "--allow_imports."
+            )
+        try:
+            gin.parse_config(statement.format())
+        except ImportError as error:
+            raise ValueError(f"Cannot import {statement.module}: {error.msg}.") from error
+
+    def _configurable(self, selector: str) -> Any:
+        ours = self._dopamine.translate(selector)
+        found = registry.find(selector) or registry.find(ours)
+        if found is None:
+            hint = checks.suggestion(ours, registry.configurable_names())
+            raise ValueError(f"gin knows no {selector!r}.{hint}")
+        return found
+
+
+def _place(path: Path | None, line: int) -> str:
+    return f"{path}, line {line}: " if path else ""

@@ -1,0 +1,115 @@
+"""Questions about gin's state that its public API does not answer.
+
+Only this module reads gin's private tables.
+"""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import gin
+from gin import config
+
+
+def find(selector: str) -> Any:
+    """Returns gin's record of a configurable, or None. Raises ValueError if several match."""
+    matches = config._REGISTRY.matching_selectors(selector)
+    if len(matches) > 1:
+        raise ValueError(f"{selector!r} is ambiguous: it may mean {' or '.join(sorted(matches))}.")
+    return config._REGISTRY[matches[0]] if matches else None
+
+
+def short_name(selector: str) -> str:
+    """Returns the shortest name by which gin knows a configurable."""
+    return config._REGISTRY.minimal_selector(selector)
+
+
+def configurable_names() -> list[str]:
+    return [short_name(selector) for selector, _ in config._REGISTRY.items()]
+
+
+def macro_names() -> list[str]:
+    """Returns every name that may follow a %."""
+    macros = [scope for scope, selector in config._CONFIG if selector == "gin.macro"]
+    return macros + [name for name, _ in config._CONSTANTS.items()]
+
+
+def bindings() -> Iterator[tuple[str, str, str, Any]]:
+    """Yields the scope, selector, parameter and value of each binding."""
+    for (scope, selector), values in config._CONFIG.items():
+        for parameter, value in values.items():
+            yield scope, selector, parameter, value
+
+
+def binding_name(scope: str, selector: str, parameter: str) -> str:
+    if selector == "gin.macro":
+        return scope
+    return f"{scope}{'/' if scope else ''}{short_name(selector)}.{parameter}"
+
+
+def expand_macros(value: Any) -> Any:
+    """Returns `value` with each %name replaced by what it stands for. Calls nothing."""
+    return _expand(value, ())
+
+
+def _expand(value: Any, within: tuple[str, ...]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_expand(item, within) for item in value)
+    if not isinstance(value, config.ConfigurableReference):
+        return value
+    name = "/".join(value.scopes)
+    if value.selector == "gin.constant":
+        return config._CONSTANTS[name]
+    if value.selector != "gin.macro":
+        return value
+    if name in within:
+        raise ValueError(f"%{name} is defined by itself.")
+    if (name, "gin.macro") not in config._CONFIG:
+        raise KeyError(name)
+    return _expand(config._CONFIG[name, "gin.macro"]["value"], (*within, name))
+
+
+def is_bound(configurable: Any, parameter: str) -> bool:
+    """Tells whether gin sets `parameter` on a configurable, or on a class that it extends."""
+    for owner in inspect.getmro(configurable) if inspect.isclass(configurable) else [configurable]:
+        try:
+            if parameter in gin.get_bindings(owner, resolve_references=False):
+                return True
+        except ValueError:
+            continue  # gin does not know this class.
+    return False
+
+
+def operative_settings() -> dict[str, str]:
+    """Returns the value, as text, of each parameter of each configurable that has been called."""
+    return {
+        binding_name(scope, selector, parameter): _as_text(expand_macros(value))
+        for (scope, selector), values in config._OPERATIVE_CONFIG.items()
+        for parameter, value in values.items()
+        if selector not in ("gin.macro", "gin.constant")
+    }
+
+
+def _as_text(value: Any) -> str:
+    """Gives one text for the several ways of writing a value."""
+    if isinstance(value, config.ConfigurableReference):
+        return f"@{value.configurable.name}{'()' if value.evaluate else ''}"
+    if isinstance(value, list | tuple):
+        return f"({', '.join(map(_as_text, value))})"
+    if isinstance(value, float) and value.is_integer():
+        return repr(int(value))
+    return f"@{value.__name__}" if hasattr(value, "__name__") else repr(value)
+
+
+def unused_bindings() -> list[str]:
+    """Returns the bindings whose configurable was not called, or was given another value."""
+    return [
+        binding_name(scope, selector, parameter)
+        for scope, selector, parameter, _ in bindings()
+        if not any(
+            called == selector
+            and parameter in values
+            and f"{where}/".startswith(scope and f"{scope}/")
+            for (where, called), values in config._OPERATIVE_CONFIG.items()
+        )
+    ]

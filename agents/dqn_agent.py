@@ -1,0 +1,349 @@
+"""DQN, and the loop of acting, storing and learning that every agent shares."""
+
+import contextlib
+import os
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import gin
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from agents import checks, exploration, losses, networks, optimizers
+from agents.learner import Batch, Learner, Roles, available_device
+from agents.persistence import Persistent
+from replay.circular_replay_buffer import WrappedReplayBuffer
+
+
+@gin.configurable
+class DQNAgent(Persistent):
+    """Deep Q-learning. Another agent overrides `_head`, `_values` and `_loss`.
+
+    A network's outputs are [B, A, N]: N numbers for each of A actions, and here N is 1.
+    docs/agents.md describes the parameters.
+    """
+
+    def __init__(
+        self,
+        num_actions: int,
+        observation_shape: tuple[int, ...] = (84, 84),
+        observation_dtype: Any = np.uint8,
+        stack_size: int = 4,
+        network: Callable[..., Any] = networks.NatureNetwork,
+        gamma: float = 0.99,
+        update_horizon: int = 1,
+        min_replay_history: int = 20000,
+        update_period: int = 4,
+        target_update_period: int = 8000,
+        epsilon_fn: Callable[..., float] = exploration.linearly_decaying_epsilon,
+        epsilon_train: float = 0.01,
+        epsilon_eval: float = 0.001,
+        epsilon_decay_period: int = 250000,
+        tf_device: str = "/cpu:*",
+        eval_mode: bool = False,
+        use_staging: bool = True,
+        max_tf_checkpoints_to_keep: int = 4,
+        optimizer: keras.optimizers.Optimizer | None = None,
+        summary_writer: Any = None,
+        summary_writing_frequency: int = 500,
+        allow_partial_reload: bool = False,
+        *,
+        double_dqn: bool = False,
+        two_estimators: bool = False,
+        dueling: bool = False,
+        noisy: bool = False,
+        exploration_mode: str = "epsilon-greedy",
+        entropy_fn: exploration.EntropyFn = exploration.tsallis_entropy,
+        entropic_index: float = 0.5,
+        alpha: float = 0.1,
+        jit_compile: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        checks.positive(num_actions=num_actions, stack_size=stack_size, update_period=update_period)
+        checks.positive(target_update_period=target_update_period, alpha=alpha)
+        checks.positive(epsilon_decay_period=epsilon_decay_period, entropic_index=entropic_index)
+        checks.positive(max_tf_checkpoints_to_keep=max_tf_checkpoints_to_keep)
+        checks.positive(summary_writing_frequency=summary_writing_frequency)
+        checks.at_least(0, min_replay_history=min_replay_history, seed=seed)
+        checks.fraction(epsilon_train=epsilon_train, epsilon_eval=epsilon_eval)
+        checks.one_of("exploration_mode", exploration_mode, ["epsilon-greedy", "entropy"])
+        if double_dqn and two_estimators:
+            raise ValueError("double_dqn and two_estimators are alternatives: set only one.")
+        self.num_actions = int(num_actions)
+        self.observation_shape = tuple(observation_shape)
+        self.observation_dtype = np.dtype(tf.as_dtype(observation_dtype).as_numpy_dtype)
+        self.stack_size = stack_size
+        self.network = network
+        self.gamma = gamma
+        self.update_horizon = update_horizon
+        self.min_replay_history = min_replay_history
+        self.update_period = update_period
+        self.target_update_period = target_update_period
+        self.epsilon_fn = epsilon_fn
+        self.epsilon_train = epsilon_train
+        self.epsilon_eval = epsilon_eval
+        self.epsilon_decay_period = epsilon_decay_period
+        self.tf_device = available_device(tf_device)
+        self.eval_mode = eval_mode
+        self.max_tf_checkpoints_to_keep = max_tf_checkpoints_to_keep
+        self.summary_writer = summary_writer
+        self.summary_writing_frequency = summary_writing_frequency
+        self.allow_partial_reload = allow_partial_reload
+        self.dueling = dueling
+        self.noisy = noisy
+        self.exploration_mode = exploration_mode
+        self.entropy_fn = entropy_fn
+        self.entropic_index = entropic_index
+        self.alpha = alpha
+
+        self.training_steps = 0
+        self.action = 0
+        self.state = np.zeros((1, *self.observation_shape, stack_size), self.observation_dtype)
+        self._rng = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+        self._replay = self._build_replay_buffer(use_staging)
+        with tf.device(self.tf_device), _seeded_layers(int(self._rng.integers(2**31))):
+            self._seeds = keras.random.SeedGenerator()
+            self._learner = Learner(
+                self._built_network,
+                self._loss,
+                optimizers.default_rmsprop() if optimizer is None else optimizer,
+                double_dqn=double_dqn,
+                two_estimators=two_estimators,
+                jit_compile=jit_compile,
+            )
+        self._act = tf.function(self._acting_values, jit_compile=jit_compile, autograph=False)
+
+    # The protocol.
+
+    def begin_episode(self, observation: ArrayLike) -> int:
+        """Starts an episode at `observation`, and returns its first action."""
+        self._reset_state()
+        self._record_observation(observation)
+        return self._tick()
+
+    def step(self, reward: float, observation: ArrayLike) -> int:
+        """Takes what the last action brought, and returns the next action."""
+        observation = self._as_observation(observation)
+        if not self.eval_mode:
+            self._store_transition(self._observation, self.action, reward, False)
+        self._record_observation(observation)
+        return self._tick()
+
+    def end_episode(
+        self, reward: float, terminal: bool = True, final_observation: ArrayLike | None = None
+    ) -> None:
+        """Ends the episode. At a time limit, pass `terminal=False` and the last observation.
+
+        Without that observation there is nothing to bootstrap from, and the last step is not
+        learned from.
+        """
+        if self.eval_mode:
+            return
+        if terminal:
+            self._store_transition(self._observation, self.action, reward, True)
+        elif final_observation is None:
+            self._store_transition(self._observation, self.action, reward, False, episode_end=True)
+        else:
+            final_observation = self._as_observation(final_observation)
+            self._store_transition(self._observation, self.action, reward, False)
+            self._replay.end_episode(final_observation)
+
+    def q_values(self, states: ArrayLike) -> np.ndarray:
+        """Returns the action values [B, A] of states [B, *obs, K], without noise."""
+        with tf.device(self.tf_device):
+            return self._act(np.asarray(states, self.observation_dtype), False).numpy()
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.keras` model from states [B, *obs, K] to action values [B, A]."""
+        states = self._states_input()
+        plain = [networks.without_noise(n) if self.noisy else n for n in self._learner.online]
+        values = [self._exported_values(network, states) for network in plain]
+        best = values[0] if len(values) == 1 else keras.ops.maximum(*values)
+        keras.Model(states, best, name="q_values").save(path)
+
+    def close(self) -> None:
+        """Stops the replay buffer's workers."""
+        self._replay.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # The head and the loss.
+
+    def _head(self, torso: networks.Torso, states: keras.KerasTensor) -> tuple[Any, Any]:
+        """Returns the inputs and the outputs of the network that `torso` starts."""
+        return states, self._action_outputs(torso, torso.encode(states), 1)
+
+    def _own_network(self, name: str) -> keras.Model:
+        """Builds a whole network that is written for Dopamine."""
+        return self.network(self.num_actions, name=name)
+
+    def _outputs(self, network: keras.Model, states: Any, training: bool) -> Any:
+        outputs = network(states, training=training)
+        return outputs.q_values[:, :, None] if hasattr(outputs, "q_values") else outputs
+
+    def _values(self, outputs: Any) -> Any:
+        """Reduces outputs [B, A, N] to action values [B, A], with `keras.ops`."""
+        return keras.ops.mean(outputs, axis=-1)
+
+    def _loss(self, roles: Roles, batch: Batch) -> tf.Tensor:
+        """Returns each sample's loss: [B]."""
+        next_values = self._next_outputs(roles, batch)
+        targets = losses.bellman_targets(batch["reward"], batch["discount"], next_values)
+        return losses.huber(targets - self._chosen_outputs(roles, batch))[:, 0]
+
+    def _exported_values(self, network: keras.Model, states: keras.KerasTensor) -> Any:
+        return self._values(self._outputs(network, states, False))
+
+    # What heads and losses share.
+
+    def _action_outputs(self, torso: networks.Torso, features: Any, atoms: int) -> Any:
+        shape = (self.num_actions, atoms)
+        return networks.action_outputs(torso, features, shape, self.dueling, self.noisy)
+
+    def _chosen_outputs(self, roles: Roles, batch: Batch) -> tf.Tensor:
+        """Returns the online outputs for the action that was taken: [B, N]."""
+        outputs = self._outputs(roles.online, batch["state"], True)
+        return losses.take_actions(outputs, batch["action"])
+
+    def _next_outputs(self, roles: Roles, batch: Batch) -> tf.Tensor:
+        """Returns the evaluator's outputs for the selector's best next action: [B, N]."""
+        outputs = ranked = self._outputs(roles.evaluator, batch["next_state"], self.noisy)
+        if roles.selector is not roles.evaluator:
+            ranked = self._outputs(roles.selector, batch["next_state"], self.noisy)
+        return tf.stop_gradient(losses.take_actions(outputs, tf.argmax(self._values(ranked), 1)))
+
+    # The loop.
+
+    def _build_replay_buffer(self, use_staging: bool) -> Any:
+        return WrappedReplayBuffer(**self._replay_arguments(use_staging))
+
+    def _replay_arguments(self, use_staging: bool) -> dict[str, Any]:
+        return {
+            "observation_shape": self.observation_shape,
+            "observation_dtype": self.observation_dtype,
+            "stack_size": self.stack_size,
+            "update_horizon": self.update_horizon,
+            "gamma": self.gamma,
+            "use_staging": use_staging,
+            "device": None if "cpu" in self.tf_device.lower() else self.tf_device,
+            "seed": int(self._rng.integers(2**31)),
+            # The buffer's files are deleted together with the weights that they belong to.
+            "checkpoint_duration": None,
+            "keep_every": None,
+        }
+
+    def _states_input(self) -> keras.KerasTensor:
+        return keras.Input(self.state.shape[1:], dtype=self.observation_dtype.name, name="states")
+
+    def _create_network(self, name: str) -> keras.Model:
+        if networks.is_torso(self.network):
+            return keras.Model(*self._head(self.network(), self._states_input()), name=name)
+        if self.dueling or self.noisy:
+            raise ValueError("dueling and noisy shape the head, so network must be a Torso class.")
+        return self._own_network(name)
+
+    def _built_network(self, name: str) -> keras.Model:
+        network = self._create_network(name)
+        self._outputs(network, tf.constant(self.state), False)
+        return network
+
+    def _acting_values(self, states: tf.Tensor, noisy: bool) -> tf.Tensor:
+        values = [self._values(self._outputs(n, states, noisy)) for n in self._learner.online]
+        return tf.reduce_max(values, axis=0)
+
+    def _as_observation(self, observation: ArrayLike) -> np.ndarray:
+        # A copy, because an environment may reuse its array. The buffer checks the cast.
+        return np.array(observation).reshape(self.observation_shape)
+
+    def _reset_state(self) -> None:
+        self.state = np.zeros_like(self.state)
+
+    def _record_observation(self, observation: ArrayLike) -> None:
+        self._observation = self._as_observation(observation)
+        self.state[..., :-1] = self.state[..., 1:]
+        self.state[0, ..., -1] = self._observation
+
+    def _store_transition(
+        self,
+        last_observation: np.ndarray,
+        action: int,
+        reward: float,
+        is_terminal: bool,
+        **row: Any,
+    ) -> None:
+        self._replay.add(last_observation, action, reward, is_terminal, **row)
+
+    def _tick(self) -> int:
+        if not self.eval_mode:
+            self._train_step()
+        self.action = self._select_action()
+        return self.action
+
+    def _select_action(self) -> int:
+        if self.exploration_mode == "entropy" and not self.eval_mode:
+            policy = exploration.entropy_policy(
+                self._current_values(), self.entropy_fn, self.entropic_index, self.alpha
+            )
+            return int(self._rng.choice(self.num_actions, p=policy))
+        if self._rng.random() < self.epsilon:
+            return int(self._rng.integers(self.num_actions))
+        return int(np.argmax(self._current_values()))
+
+    @property
+    def epsilon(self) -> float:
+        """The present chance of a random action."""
+        if self.eval_mode:
+            return self.epsilon_eval
+        return self.epsilon_fn(
+            self.epsilon_decay_period,
+            self.training_steps,
+            self.min_replay_history,
+            self.epsilon_train,
+        )
+
+    def _current_values(self) -> np.ndarray:
+        with tf.device(self.tf_device):
+            return self._act(self.state, self.noisy and not self.eval_mode).numpy()[0]
+
+    def _train_step(self) -> None:
+        # However short the warm-up, nothing can be sampled before the first window is whole.
+        warm_up = max(self.min_replay_history, self.stack_size + self.update_horizon)
+        if self._replay.memory.add_count > warm_up:
+            if self.training_steps % self.update_period == 0:
+                self._write_summary(self._learn())
+            if self.training_steps % self.target_update_period == 0:
+                self._learner.sync_targets()
+        self.training_steps += 1
+
+    def _learn(self) -> tf.Tensor:
+        """Updates the network on one batch, and returns each sample's loss."""
+        return self._update(self._replay.sample())
+
+    def _update(self, batch: Batch) -> tf.Tensor:
+        with tf.device(self.tf_device):
+            return self._learner.update(batch, self._rng)
+
+    def _write_summary(self, sample_losses: tf.Tensor) -> None:
+        due = self.training_steps % self.summary_writing_frequency < self.update_period
+        if self.summary_writer is not None and due:
+            with self.summary_writer.as_default(step=self.training_steps):
+                tf.summary.scalar("Agent/Loss", tf.reduce_mean(sample_losses))
+                tf.summary.scalar("Agent/Epsilon", self.epsilon)
+
+
+@contextlib.contextmanager
+def _seeded_layers(seed: int) -> Iterator[None]:
+    """Seeds the layers built inside: Keras draws their seeds from Python's global generator."""
+    state = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(state)

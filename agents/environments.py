@@ -1,0 +1,129 @@
+"""Gymnasium environments behind the protocol that the runner plays.
+
+`reset()` gives an observation, and `step(action)` gives (observation, reward, done, info).
+`game_over` tells the end of an episode from a lost life, and `info["TimeLimit.truncated"]` tells
+a time limit from a terminal. `seed(n)` makes the next episode depend on n alone.
+"""
+
+import logging
+import re
+import warnings
+from typing import Any
+
+import gin
+import gymnasium
+import numpy as np
+
+from agents import checks
+
+TRUNCATED = "TimeLimit.truncated"
+
+_log = logging.getLogger(__name__)
+
+
+class GymPreprocessing:
+    """Adapts a Gymnasium environment with discrete actions. Other spaces than Box are flattened."""
+
+    def __init__(self, environment: gymnasium.Env) -> None:
+        if not isinstance(environment.action_space, gymnasium.spaces.Discrete):
+            name = environment.spec.id if environment.spec else type(environment).__name__
+            raise ValueError(
+                f"The agents need discrete actions, but {name} has {environment.action_space}."
+            )
+        if not isinstance(environment.observation_space, gymnasium.spaces.Box):
+            environment = gymnasium.wrappers.FlattenObservation(environment)
+        self.environment = environment
+        self.observation_space: Any = environment.observation_space
+        self.action_space: Any = environment.action_space
+        self.game_over = False
+        self._next_seed: int | None = None
+
+    def seed(self, seed: int) -> None:
+        """Seeds the next `reset`."""
+        self._next_seed = seed
+
+    def reset(self) -> np.ndarray:
+        """Starts an episode, and returns its first observation."""
+        observation, _ = self.environment.reset(seed=self._next_seed)
+        self._next_seed = None
+        self.game_over = False
+        return observation
+
+    def step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
+        """Takes the action numbered `action`, counted from zero."""
+        result = self.environment.step(int(self.action_space.start) + action)
+        observation, reward, terminated, truncated, info = result
+        self.game_over = bool(terminated or truncated)
+        info = {**info, TRUNCATED: bool(truncated and not terminated)}
+        return observation, float(reward), self.game_over, info
+
+    def render(self) -> Any:
+        """Returns the present picture [H, W, 3], given `render_mode="rgb_array"`."""
+        return self.environment.render()
+
+    def close(self) -> None:
+        """Frees the environment."""
+        self.environment.close()
+
+
+@gin.configurable
+def create_gym_environment(
+    environment_name: str | None = None,
+    version: str = "v0",
+    *,
+    keep_time_limit: bool = False,
+    observed_indices: tuple[int, ...] | None = None,
+    render_mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> GymPreprocessing:
+    """Opens `<environment_name>-<version>`, or `environment_name` if it has its own version.
+
+    The runner's `max_steps_per_episode` stands in for the environment's own time limit, unless
+    `keep_time_limit`. `observed_indices` hides all other values of a vector observation.
+    `options` go to `gymnasium.make`.
+    """
+    if not environment_name:
+        raise ValueError("Set create_gym_environment.environment_name, such as 'CartPole'.")
+    arguments = dict(options or {})
+    if render_mode:
+        arguments["render_mode"] = render_mode
+    if not keep_time_limit:
+        arguments.setdefault("max_episode_steps", -1)
+    versioned = re.search(r"-v\d+$", environment_name)
+    name = _registered(environment_name if versioned else f"{environment_name}-{version}")
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*is out of date")
+            environment = gymnasium.make(name, **arguments)
+    except (gymnasium.error.Error, TypeError) as error:
+        raise ValueError(f"Cannot open {name}: {error}") from error
+    if observed_indices is not None:
+        environment = _observe_only(environment, list(observed_indices))
+    return GymPreprocessing(environment)
+
+
+def _registered(name: str) -> str:
+    """Returns `name`, or its successor if Gymnasium has retired that version."""
+    if name in gymnasium.registry:
+        return name
+    stem, _, version = name.rpartition("-v")
+    versions = [
+        spec.version
+        for spec in gymnasium.registry.values()
+        if spec.version is not None and spec.id.rpartition("-v")[0] == stem
+    ]
+    if versions and version.isdigit() and int(version) < max(versions):
+        _log.warning("Gymnasium no longer has %s; using %s-v%d.", name, stem, max(versions))
+        return f"{stem}-v{max(versions)}"
+    raise ValueError(f"Unknown environment {name!r}.{checks.suggestion(name, gymnasium.registry)}")
+
+
+def _observe_only(environment: gymnasium.Env, indices: list[int]) -> gymnasium.Env:
+    space = environment.observation_space
+    if not isinstance(space, gymnasium.spaces.Box) or len(space.shape) != 1:
+        raise ValueError(f"observed_indices needs vector observations, got {space}.")
+    if not indices or not all(0 <= index < space.shape[0] for index in indices):
+        raise ValueError(f"observed_indices must be in [0, {space.shape[0]}), got {indices}.")
+    dtype: Any = space.dtype
+    part = gymnasium.spaces.Box(space.low[indices], space.high[indices], dtype=dtype)
+    return gymnasium.wrappers.TransformObservation(environment, lambda seen: seen[indices], part)

@@ -1,0 +1,76 @@
+"""Builds the agent and the runner that a gin configuration names."""
+
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import gin
+
+from agents import checks
+from agents.config import registry
+from agents.dqn_agent import DQNAgent
+from agents.implicit_quantile_agent import ImplicitQuantileAgent
+from agents.quantile_agent import QuantileAgent
+from agents.rainbow_agent import RainbowAgent
+from agents.runner import Runner, TrainRunner
+
+AGENTS: dict[str, type[DQNAgent]] = {
+    "dqn": DQNAgent,
+    "rainbow": RainbowAgent,
+    "quantile": QuantileAgent,
+    "implicit_quantile": ImplicitQuantileAgent,
+}
+SCHEDULES = {"continuous_train_and_eval": Runner, "continuous_train": TrainRunner}
+
+
+@gin.configurable
+def create_agent(
+    environment: Any,
+    agent_name: str | Callable[..., Any] | None = None,
+    summary_writer: Any = None,
+    debug_mode: bool = False,
+) -> DQNAgent:
+    """Builds the agent of that name, or of that class, for `environment`.
+
+    The observations' shape and dtype are the environment's, unless gin binds them. The agent gets
+    the summary writer, for its loss, only in `debug_mode`.
+    """
+    if callable(agent_name):
+        agent_class: Any = agent_name
+    else:
+        checks.one_of("create_agent.agent_name", agent_name, AGENTS)
+        agent_class = AGENTS[str(agent_name)]
+    space = environment.observation_space
+    is_grey_image = len(space.shape) == 3 and space.shape[2] == 1
+    observed = {
+        "observation_shape": tuple(space.shape[:2] if is_grey_image else space.shape),
+        "observation_dtype": space.dtype,
+    }
+    agent = agent_class(
+        num_actions=int(environment.action_space.n),
+        summary_writer=summary_writer if debug_mode else None,
+        **{
+            name: value
+            for name, value in observed.items()
+            if not registry.is_bound(agent_class, name)
+        },
+    )
+    if math.prod(agent.observation_shape) != math.prod(space.shape):
+        agent.close()
+        raise ValueError(
+            f"observation_shape is {agent.observation_shape}, but the environment's observations "
+            f"have shape {space.shape}. Leave it unbound to use theirs."
+        )
+    return agent
+
+
+@gin.configurable
+def create_runner(
+    base_dir: str | os.PathLike[str], schedule: str = "continuous_train_and_eval"
+) -> Runner:
+    """Builds a `Runner`, or for the schedule "continuous_train" a `TrainRunner`."""
+    checks.one_of("create_runner.schedule", schedule, SCHEDULES)
+    if registry.is_bound(Runner, "create_agent_fn"):
+        return SCHEDULES[schedule](base_dir, gin.REQUIRED)
+    return SCHEDULES[schedule](base_dir, create_agent)

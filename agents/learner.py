@@ -1,0 +1,131 @@
+"""The online and target networks, their optimizers, and the compiled update."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+Batch = Mapping[str, tf.Tensor]
+Groups = Mapping[str, Sequence[Any]]
+
+_log = logging.getLogger(__name__)
+
+
+class Roles(NamedTuple):
+    """Which network does what in one update."""
+
+    online: keras.Model  # is trained
+    selector: keras.Model  # chooses the next action
+    evaluator: keras.Model  # values that action
+
+
+class Learner:
+    """Trains one estimator, or one of two, on a loss that gives a value for each sample."""
+
+    def __init__(
+        self,
+        create_network: Callable[[str], keras.Model],
+        loss_fn: Callable[[Roles, Batch], tf.Tensor],
+        optimizer: keras.optimizers.Optimizer,
+        *,
+        double_dqn: bool,
+        two_estimators: bool,
+        jit_compile: bool,
+    ) -> None:
+        if not isinstance(optimizer, keras.optimizers.Optimizer):
+            raise ValueError(
+                f"optimizer must be a Keras optimizer, got {optimizer!r}. In gin, write "
+                "@AdamOptimizer() or @RMSPropOptimizer(), with the parentheses."
+            )
+        suffixes = ["", "2"] if two_estimators else [""]
+        self.online = [create_network(f"Online{suffix}") for suffix in suffixes]
+        self.target = [create_network(f"Target{suffix}") for suffix in suffixes]
+        # Copies, so that one optimizer can be handed to any number of agents.
+        self.optimizers = [type(optimizer).from_config(optimizer.get_config()) for _ in suffixes]
+        for copy, network in zip(self.optimizers, self.online, strict=True):
+            copy.build(network.trainable_variables)
+        if two_estimators:
+            self.roles = [Roles(self.online[i], self.target[i], self.target[1 - i]) for i in (0, 1)]
+        else:
+            selector = self.online[0] if double_dqn else self.target[0]
+            self.roles = [Roles(self.online[0], selector, self.target[0])]
+        self._loss_fn = loss_fn
+        self._updates = [
+            tf.function(
+                functools.partial(self._update, i), jit_compile=jit_compile, autograph=False
+            )
+            for i in range(len(suffixes))
+        ]
+        self.sync_targets = tf.function(self._sync_targets, autograph=False)
+        self._sync_targets()
+
+    def update(self, batch: Batch, rng: np.random.Generator) -> tf.Tensor:
+        """Takes one gradient step, and returns each sample's loss before any weighting: [B]."""
+        estimator = rng.integers(2) if len(self._updates) == 2 else 0
+        return self._updates[estimator](batch)
+
+    def variables(self) -> dict[str, list[Any]]:
+        """Returns all that an update changes, the states of the layers' generators included."""
+        everything = [v for network in self.online + self.target for v in network.variables]
+        weights = {id(v) for network in self.online + self.target for v in network.weights}
+        return {
+            "online": [v for network in self.online for v in network.weights],
+            "target": [v for network in self.target for v in network.weights],
+            "generators": [v for v in everything if id(v) not in weights],
+            # The learning rate is a setting: a resumed run takes it from its configuration.
+            "optimizer": [
+                v for each in self.optimizers for v in each.variables if v.name != "learning_rate"
+            ],
+        }
+
+    def _update(self, estimator: int, batch: Batch) -> tf.Tensor:
+        roles = self.roles[estimator]
+        with tf.GradientTape() as tape:
+            losses = self._loss_fn(roles, batch)
+            loss = tf.reduce_mean(losses * tf.cast(batch.get("weights", 1.0), losses.dtype))
+        weights = roles.online.trainable_variables
+        self.optimizers[estimator].apply(tape.gradient(loss, weights), weights)
+        return losses
+
+    def _sync_targets(self) -> None:
+        for online, target in zip(self.online, self.target, strict=True):
+            for source, destination in zip(online.weights, target.weights, strict=True):
+                destination.assign(source)
+
+
+def check_shapes(variables: Groups, saved: Groups) -> None:
+    """Raises ValueError unless every group of `variables` can take its `saved` values."""
+    for group, members in variables.items():
+        expected = [tuple(variable.shape) for variable in members]
+        found = [np.shape(value) for value in saved.get(group, [])]
+        for theirs, ours in itertools.zip_longest(found, expected, fillvalue="none"):
+            if theirs != ours:
+                raise ValueError(
+                    f"A saved {group} variable has shape {theirs} where this agent's has {ours}. "
+                    "Use the network and the optimizer that it was saved with."
+                )
+
+
+def restore(variables: Groups, saved: Groups) -> None:
+    """Assigns every group of `variables` its `saved` values, or raises and assigns none."""
+    check_shapes(variables, saved)
+    for group, members in variables.items():
+        for variable, value in zip(members, saved[group], strict=True):
+            variable.assign(value)
+
+
+def available_device(name: str) -> str:
+    """Returns `name`, or the CPU if this machine has no such device."""
+    try:
+        spec = tf.DeviceSpec.from_string(name)
+    except ValueError:
+        raise ValueError(f"tf_device must look like '/cpu:0' or '/gpu:0', got {name!r}.") from None
+    if len(tf.config.list_logical_devices(spec.device_type)) > (spec.device_index or 0):
+        return name
+    _log.warning("This machine has no %s, so the agent runs on the CPU.", name)
+    return "/cpu:0"

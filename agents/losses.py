@@ -1,0 +1,46 @@
+"""The agents' losses, as pure functions of tensors. B is the batch size, N and M count atoms."""
+
+import tensorflow as tf
+
+
+def huber(errors: tf.Tensor, delta: float = 1.0) -> tf.Tensor:
+    """Returns e^2 / 2 where |e| <= delta, and delta * (|e| - delta / 2) elsewhere."""
+    magnitude = tf.abs(errors)
+    quadratic = tf.minimum(magnitude, delta)
+    return 0.5 * quadratic**2 + delta * (magnitude - quadratic)
+
+
+def take_actions(outputs: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """Returns `outputs[b, actions[b]]`: [B, A, N] and [B] give [B, N]."""
+    # Unlike a gather, a mask has a dense gradient, which is deterministic on every device.
+    mask = tf.one_hot(actions, outputs.shape[1], dtype=outputs.dtype)
+    return tf.reduce_sum(outputs * mask[:, :, None], axis=1)
+
+
+def bellman_targets(rewards: tf.Tensor, discounts: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Returns reward + discount * value: [B], [B] and [B, N] give [B, N]."""
+    return tf.stop_gradient(rewards[:, None] + discounts[:, None] * values)
+
+
+def project_distribution(atoms: tf.Tensor, masses: tf.Tensor, support: tf.Tensor) -> tf.Tensor:
+    """Shares each atom's mass between its two neighbours on an evenly spaced support.
+
+    `atoms` and `masses` are [B, M], `support` is [N], and the result is [B, N]. Atoms beyond the
+    support count as its ends.
+    """
+    spacing = support[1] - support[0]
+    atoms = tf.clip_by_value(atoms, support[0], support[-1])
+    shares = tf.nn.relu(1 - tf.abs(atoms[:, None, :] - support[:, None]) / spacing)  # [B, N, M]
+    return tf.reduce_sum(shares * masses[:, None, :], axis=2)
+
+
+def quantile_huber(
+    quantiles: tf.Tensor, fractions: tf.Tensor, targets: tf.Tensor, kappa: float
+) -> tf.Tensor:
+    """Returns sum_i mean_j |tau_i - [u_ij < 0]| * huber(u_ij, kappa), for u_ij = target_j - q_i.
+
+    `quantiles` and their `fractions` tau are [B, N], `targets` is [B, M], and the result is [B].
+    """
+    errors = targets[:, None, :] - quantiles[:, :, None]  # [B, N, M]
+    weights = tf.abs(fractions[:, :, None] - tf.cast(errors < 0, errors.dtype))
+    return tf.reduce_sum(tf.reduce_mean(weights * huber(errors, kappa), axis=2), axis=1)

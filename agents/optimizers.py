@@ -1,0 +1,66 @@
+"""Keras optimizers with the parameter names, defaults and update rules of `tf.train`'s."""
+
+from typing import Any
+
+import gin
+import keras
+
+from agents import checks
+
+
+class _RMSPropFromOne(keras.optimizers.RMSprop):
+    """Starts the mean square at 1 where Keras starts it at 0, which makes the first steps small."""
+
+    def build(self, variables: Any) -> None:
+        if self.built:
+            return
+        super().build(variables)
+        for mean_square in self._velocities:
+            mean_square.assign(keras.ops.ones_like(mean_square))
+
+
+@gin.configurable
+def AdamOptimizer(
+    learning_rate: float = 0.001,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-8,
+    *,
+    max_gradient_norm: float | None = None,
+) -> keras.optimizers.Optimizer:
+    """Returns Adam as `tf.train.AdamOptimizer` has it."""
+    checks.at_least(0, learning_rate=learning_rate, epsilon=epsilon)
+    checks.fraction(beta1=beta1, beta2=beta2)
+    checks.positive(max_gradient_norm=max_gradient_norm)
+    return keras.optimizers.Adam(
+        float(learning_rate), beta1, beta2, epsilon, global_clipnorm=max_gradient_norm
+    )
+
+
+@gin.configurable
+def RMSPropOptimizer(
+    learning_rate: float = 0.00025,
+    decay: float = 0.9,
+    momentum: float = 0.0,
+    epsilon: float = 1e-10,
+    centered: bool = False,
+    *,
+    max_gradient_norm: float | None = None,
+) -> keras.optimizers.Optimizer:
+    """Returns RMSProp as `tf.train.RMSPropOptimizer` has it."""
+    checks.at_least(0, learning_rate=learning_rate, epsilon=epsilon)
+    checks.fraction(decay=decay, momentum=momentum)
+    checks.positive(max_gradient_norm=max_gradient_norm)
+    return _RMSPropFromOne(
+        float(learning_rate), decay, momentum, epsilon, centered, global_clipnorm=max_gradient_norm
+    )
+
+
+def default_rmsprop() -> keras.optimizers.Optimizer:
+    """Returns DQN's default optimizer, which no gin binding reaches."""
+    return _RMSPropFromOne(0.00025, rho=0.95, epsilon=1e-5, centered=True)
+
+
+def default_adam(learning_rate: float = 0.00025) -> keras.optimizers.Optimizer:
+    """Returns the distributional agents' default optimizer, which no gin binding reaches."""
+    return keras.optimizers.Adam(learning_rate, epsilon=0.0003125)

@@ -1,0 +1,121 @@
+"""How an agent saves and restores itself, in Dopamine's `bundle` protocol."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from agents import learner
+from agents.runs import archive, layout
+from replay import checkpoint
+
+_log = logging.getLogger(__name__)
+
+
+class Persistent:
+    """The checkpointing half of `DQNAgent`, which sets the attributes below."""
+
+    state: np.ndarray
+    action: int
+    training_steps: int
+    allow_partial_reload: bool
+    max_tf_checkpoints_to_keep: int
+    _learner: learner.Learner
+    _replay: Any
+    _rng: np.random.Generator
+    _seeds: keras.random.SeedGenerator
+    _observation: np.ndarray
+    _manages_files = True
+
+    def bundle_and_checkpoint(
+        self, checkpoint_dir: str | os.PathLike[str], iteration_number: int
+    ) -> dict[str, Any] | None:
+        """Saves the variables and the buffer, and returns the rest of the agent's state.
+
+        Returns None, and saves nothing, if the directory does not exist.
+        """
+        directory = Path(checkpoint_dir)
+        if not directory.is_dir():
+            return None
+        saved = {name: [v.numpy() for v in group] for name, group in self._variables().items()}
+        if not all(np.isfinite(weights).all() for weights in saved["online"]):
+            raise FloatingPointError(
+                "Training has diverged: the weights are no longer finite, and were not saved. "
+                "Lower the learning rate, or set max_gradient_norm."
+            )
+        archive.write(directory / layout.weights_name(iteration_number), saved)
+        if self._manages_files:
+            self._replay.save(os.fspath(directory), iteration_number)
+            self._remove_old_files(directory, iteration_number)
+        return {
+            "state": self.state.copy(),
+            "action": self.action,
+            "training_steps": self.training_steps,
+            "generator": self._rng.bit_generator.state,
+        }
+
+    def unbundle(
+        self,
+        checkpoint_dir: str | os.PathLike[str],
+        iteration_number: int,
+        bundle_dictionary: Mapping[str, Any] | None,
+    ) -> bool:
+        """Restores what `bundle_and_checkpoint` saved. Returns False if a part is missing."""
+        if bundle_dictionary is None and not self.allow_partial_reload:
+            return False
+        try:
+            saved = archive.read(Path(checkpoint_dir) / layout.weights_name(iteration_number))
+            learner.check_shapes(self._variables(), saved)
+            if self._manages_files:
+                self._load_replay(checkpoint_dir, iteration_number)
+        except FileNotFoundError as error:
+            _log.warning("%s", error)
+            return False
+        learner.restore(self._variables(), saved)
+        for key, value in (bundle_dictionary or {}).items():
+            if key == "generator":
+                self._rng.bit_generator.state = value
+            elif key in vars(self):
+                setattr(self, key, value.copy() if isinstance(value, np.ndarray) else value)
+        self._observation = self.state[0, ..., -1].copy()
+        return True
+
+    def get_weights(self) -> list[np.ndarray]:
+        """Returns the weights that the agent acts on."""
+        return [weight.numpy() for weight in self._acting_weights()]
+
+    def set_weights(self, weights: list[np.ndarray]) -> None:
+        """Replaces the weights that the agent acts on, and copies them to the target."""
+        learner.restore({"online": self._acting_weights()}, {"online": weights})
+        self._learner.sync_targets()
+
+    def hand_over_files(self) -> Any:
+        """Returns the buffer. From now on the caller saves it, loads it and deletes old files."""
+        self._manages_files = False
+        return self._replay
+
+    def _acting_weights(self) -> list[Any]:
+        return [weight for network in self._learner.online for weight in network.weights]
+
+    def _variables(self) -> dict[str, list[Any]]:
+        variables = self._learner.variables()
+        variables["generators"].append(self._seeds.state)
+        return variables
+
+    def _load_replay(self, directory: str | os.PathLike[str], number: int) -> None:
+        try:
+            self._replay.load(os.fspath(directory), number, strict=True)
+        except FileNotFoundError as error:
+            if not self.allow_partial_reload:
+                raise
+            _log.warning("Going on without the replay buffer. %s", error)
+
+    def _remove_old_files(self, directory: Path, newest: int) -> None:
+        numbers = sorted(n for n in layout.weights_numbers(directory) if n <= newest)
+        for number in numbers[: -self.max_tf_checkpoints_to_keep]:
+            checkpoint.remove(os.fspath(directory), str(number))
+            (directory / layout.weights_name(number)).unlink()

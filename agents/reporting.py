@@ -1,0 +1,91 @@
+"""Tells of each iteration: on the terminal, in TensorBoard and in the run's files."""
+
+import contextlib
+import functools
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from agents.runs import layout
+from agents.runs.directory import RunDirectory
+from agents.runs.progress import Progress
+
+_SCALARS = {
+    "Train/NumEpisodes": "train_episodes",
+    "Train/AverageReturns": "train_average_return",
+    "Train/AverageStepsPerSecond": "train_average_steps_per_second",
+    "Eval/NumEpisodes": "eval_episodes",
+    "Eval/AverageReturns": "eval_average_return",
+}
+
+_log = logging.getLogger(__name__)
+
+
+class LazySummaryWriter:
+    """A summary writer that makes its file on first use, so that a refused run leaves none."""
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory
+
+    @functools.cached_property
+    def _writer(self) -> Any:
+        return tf.summary.create_file_writer(str(self._directory))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._writer, name)
+
+    def close(self) -> None:
+        if "_writer" in vars(self):
+            vars(self).pop("_writer").close()
+
+
+class Reporter:
+    """Derives the reports from a checkpointed `Progress`, so that repeating one does no harm."""
+
+    def __init__(self, run: RunDirectory, log_prefix: str, log_period: int) -> None:
+        self.summary_writer = LazySummaryWriter(run.path)
+        self._run = run
+        self._log_prefix = log_prefix
+        self._log_period = log_period
+
+    def publish(self, progress: Progress, agent: Any) -> None:
+        """Brings every report up to date."""
+        self._keep_best(progress, agent)
+        self._run.write_log(progress, self._log_prefix, self._log_period)
+        for row in self._run.write_metrics(progress):
+            with self.summary_writer.as_default(step=row["iteration"]):
+                for tag, key in _SCALARS.items():
+                    if row[key] is not None:
+                        tf.summary.scalar(tag, row[key])
+            self.summary_writer.flush()
+            with contextlib.suppress(BrokenPipeError):
+                print(_summary_line(row), flush=True)
+
+    def _keep_best(self, progress: Progress, agent: Any) -> None:
+        if not progress.finished or progress.current.episodes or not hasattr(agent, "get_weights"):
+            return
+        score = progress.finished[-1].eval.average_return
+        if score is not None and score >= self._best_score():
+            self._run.write_best(agent.get_weights(), len(progress.finished) - 1, score)
+
+    def _best_score(self) -> float:
+        try:
+            return self._run.read_best()["score"]
+        except FileNotFoundError:
+            return -math.inf
+        except layout.DamagedRunError as error:
+            _log.warning("%s. The present weights replace it.", error)
+            return -math.inf
+
+
+def _summary_line(row: dict[str, Any]) -> str:
+    parts = [f"iteration {row['iteration']:3d}", f"steps {row['training_steps']:9,d}"]
+    for label, key in ("train", "train_average_return"), ("eval", "eval_average_return"):
+        if row[key] is not None:
+            parts.append(f"{label} return {row[key]:7.1f}")
+    if speed := row["train_average_steps_per_second"]:
+        parts.append(f"{speed:6,.0f} steps/s")
+    return "   ".join(parts)

@@ -1,0 +1,291 @@
+"""The runner: iterations of training and evaluation, with a checkpoint after each."""
+
+import contextlib
+import logging
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+import gin
+import gymnasium
+import keras
+import numpy as np
+import tensorflow as tf
+from tqdm import tqdm
+
+from agents import checks
+from agents.atari import create_atari_environment
+from agents.config import registry
+from agents.environments import GymPreprocessing
+from agents.episodes import play_episode
+from agents.reporting import Reporter
+from agents.runs import layout, lock
+from agents.runs.checkpointer import Checkpointer
+from agents.runs.directory import RunDirectory
+from agents.runs.progress import Phase, Progress
+from agents.runs.signals import StopRequest
+
+_log = logging.getLogger(__name__)
+
+
+@gin.configurable(denylist=["base_dir"])
+class Runner:
+    """Trains an agent in `base_dir`, or resumes the run that is there.
+
+    It holds the directory's lock from construction until `run_experiment` ends, or `close`.
+    docs/training.md describes the parameters.
+    """
+
+    def __init__(
+        self,
+        base_dir: str | os.PathLike[str],
+        create_agent_fn: Callable[..., Any],
+        create_environment_fn: Callable[..., Any] = create_atari_environment,
+        checkpoint_file_prefix: str = "ckpt",
+        logging_file_prefix: str = "log",
+        log_every_n: int = 1,
+        num_iterations: int = 200,
+        training_steps: int = 250000,
+        evaluation_steps: int = 125000,
+        max_steps_per_episode: int = 27000,
+        clip_rewards: bool = True,
+        use_legacy_logger: bool = True,
+        fine_grained_print_to_console: bool = True,
+        *,
+        seed: int | None = None,
+        evaluation_episodes: int | None = None,
+        max_training_steps: int | None = None,
+        target_return: float | None = None,
+        replay_save_period: int = 1,
+        keep_every: int | None = None,
+        deterministic_ops: bool = True,
+    ) -> None:
+        checks.at_least(0, num_iterations=num_iterations, training_steps=training_steps, seed=seed)
+        checks.at_least(0, evaluation_steps=evaluation_steps, replay_save_period=replay_save_period)
+        checks.at_least(0, evaluation_episodes=evaluation_episodes)
+        checks.positive(log_every_n=log_every_n, max_steps_per_episode=max_steps_per_episode)
+        checks.positive(max_training_steps=max_training_steps, keep_every=keep_every)
+        for prefix in checkpoint_file_prefix, logging_file_prefix:
+            if not re.fullmatch(r"[\w-]+", prefix):
+                raise ValueError(
+                    f"A file prefix may hold letters, digits, _ and -, got {prefix!r}."
+                )
+        self._num_iterations = num_iterations
+        self._training_steps = training_steps
+        self._evaluation_steps = evaluation_steps
+        self._evaluation_episodes = evaluation_episodes
+        self._max_steps_per_episode = max_steps_per_episode
+        self._max_training_steps = max_training_steps
+        self._target_return = target_return
+        self._clip_rewards = clip_rewards
+        self._replay_save_period = replay_save_period
+        self._show_progress = fine_grained_print_to_console
+        self._seed = seed
+        self._stop = StopRequest()
+        self._unsaved = False
+        self._run = RunDirectory(base_dir)
+        self._reporter = Reporter(self._run, logging_file_prefix, log_every_n)
+
+        with contextlib.ExitStack() as resources:
+            self._claim_directory(resources)
+            self._rng = _seed_everything(seed, deterministic_ops)
+            self._create_players(create_environment_fn, create_agent_fn, resources)
+            self._checkpointer = Checkpointer(
+                self._run,
+                self._agent,
+                self._rng,
+                self._settings(),
+                checkpoint_file_prefix,
+                keep_every,
+            )
+            self._progress = self._start()
+            self._resources: contextlib.ExitStack | None = resources.pop_all()
+
+    def run_experiment(self) -> None:
+        """Runs the remaining iterations. After a signal, checkpoints and raises SystemExit."""
+        if self._resources is None:
+            raise RuntimeError("This runner is closed. Make a new one to resume the run.")
+        with self, self._stop:
+            self._reporter.publish(self._progress, self._agent)
+            while not (ending := self._ending()):
+                self._run_one_iteration()
+            _log.info("%s", ending)
+
+    def close(self) -> None:
+        """Frees the agent, the environment and the lock."""
+        if self._resources is not None:
+            self._resources.close()
+            self._resources = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # Starting.
+
+    def _claim_directory(self, resources: contextlib.ExitStack) -> None:
+        if not self._run.path.is_dir():
+            if self._run.path.exists():
+                raise NotADirectoryError(
+                    f"base_dir must be a directory, but {self._run.path} is a file."
+                )
+            self._run.path.mkdir(parents=True, exist_ok=True)
+            resources.enter_context(lock.acquire(self._run.path))
+            resources.callback(self._remove_if_unused)
+        else:
+            resources.enter_context(lock.acquire(self._run.path))
+        self._run.check_version()
+        resources.callback(self._reporter.summary_writer.close)
+
+    def _remove_if_unused(self) -> None:
+        with contextlib.suppress(OSError):
+            if os.listdir(self._run.path) == [layout.LOCK]:
+                (self._run.path / layout.LOCK).unlink()
+                self._run.path.rmdir()
+
+    def _create_players(
+        self,
+        create_environment_fn: Callable[..., Any],
+        create_agent_fn: Callable[..., Any],
+        resources: contextlib.ExitStack,
+    ) -> None:
+        self._environment = open_environment(create_environment_fn)
+        resources.callback(getattr(self._environment, "close", lambda: None))
+        writer = self._reporter.summary_writer
+        self._agent = create_agent_fn(self._environment, summary_writer=writer)
+        resources.callback(getattr(self._agent, "close", lambda: None))
+
+    def _settings(self) -> dict[str, str]:
+        """Returns gin's operative settings, and those that matter even if gin did not set them."""
+        settings = registry.operative_settings()
+        settings["Runner.seed"] = repr(self._seed)
+        settings["agent"] = type(self._agent).__name__
+        if spec := getattr(getattr(self._environment, "environment", None), "spec", None):
+            settings["environment"] = spec.id
+        return settings
+
+    def _start(self) -> Progress:
+        resumed = self._checkpointer.resume()
+        for binding in registry.unused_bindings():
+            _log.warning("The binding %s has no effect on this run.", binding)
+        self._run.write_header(checkpointed=resumed is not None)
+        layout.write(self._run.path / layout.CONFIG, gin.operative_config_str().encode())
+        return resumed or Progress()
+
+    # Playing.
+
+    def _ending(self) -> str | None:
+        """Returns why the run is over, or None."""
+        finished, steps = self._progress.finished, self._progress.training_steps
+        if len(finished) >= self._num_iterations:
+            return f"Finished {len(finished)} iterations. Raise Runner.num_iterations to go on."
+        if self._progress.current.episodes or not finished:
+            return None
+        if steps >= (self._max_training_steps or math.inf):
+            return f"Finished {steps:,} steps. Raise Runner.max_training_steps to go on."
+        score, target = finished[-1].eval.average_return, self._target_return
+        if score is not None and target is not None and score >= target:
+            return f"Reached a return of {score:.1f}. Set Runner.target_return = None to go on."
+        return None
+
+    def _run_one_iteration(self) -> None:
+        self._run_train_phase()
+        self._run_eval_phase()
+        self._progress.finish_iteration()
+        period = self._replay_save_period
+        due = period > 0 and len(self._progress.finished) % period == 0
+        self._checkpointer.save(self._progress, save_replay=due)
+        self._unsaved = period > 0 and not due
+        self._reporter.publish(self._progress, self._agent)
+
+    def _run_train_phase(self) -> None:
+        phase = self._progress.current.train
+        self._agent.eval_mode = False
+        left = math.inf
+        if self._max_training_steps is not None:
+            left = self._max_training_steps - self._progress.training_steps
+        wanted = self._training_steps - phase.steps
+        with self._bar("train", self._training_steps, phase.steps) as bar:
+            while min(wanted, left) > 0:
+                steps = self._play(phase, int(min(self._max_steps_per_episode, left)), bar)
+                wanted, left = wanted - steps, left - steps
+
+    def _run_eval_phase(self) -> None:
+        phase, episodes = self._progress.current.eval, self._evaluation_episodes
+        self._agent.eval_mode = True
+        total = self._evaluation_steps if episodes is None else None
+        with self._bar("eval", total, phase.steps) as bar:
+            while (
+                phase.steps < self._evaluation_steps
+                if episodes is None
+                else len(phase.lengths) < episodes
+            ):
+                self._play(phase, self._max_steps_per_episode, bar)
+
+    def _play(self, phase: Phase, max_steps: int, bar: tqdm) -> int:
+        self._exit_if_asked()
+        start, seed = time.perf_counter(), int(self._rng.integers(2**31))
+        steps, total = play_episode(
+            self._agent, self._environment, seed, max_steps, self._clip_rewards, bar.update
+        )
+        phase.lengths.append(steps)
+        phase.returns.append(total)
+        phase.seconds += time.perf_counter() - start
+        self._unsaved = True
+        bar.set_postfix_str(f"last return {total:g}", refresh=False)
+        return steps
+
+    def _exit_if_asked(self) -> None:
+        if self._stop.signal_number is None:
+            return
+        if self._unsaved:
+            self._checkpointer.save(self._progress, self._replay_save_period > 0, interrupted=True)
+        _log.info("Stopped. The same command resumes the run.")
+        raise SystemExit(128 + self._stop.signal_number)
+
+    def _bar(self, phase: str, total: int | None, done: int) -> tqdm:
+        return tqdm(
+            desc=f"iteration {len(self._progress.finished)} {phase}",
+            total=total,
+            initial=done,
+            unit=" steps",
+            leave=False,
+            disable=None if self._show_progress else True,  # None shows it only on a terminal.
+        )
+
+
+@gin.configurable
+class TrainRunner(Runner):
+    """A runner that never evaluates. `options` are `Runner`'s."""
+
+    def __init__(
+        self,
+        base_dir: str | os.PathLike[str],
+        create_agent_fn: Callable[..., Any],
+        *arguments: Any,
+        **options: Any,
+    ) -> None:
+        super().__init__(base_dir, create_agent_fn, *arguments, **options)
+
+    def _run_eval_phase(self) -> None:
+        pass
+
+
+def open_environment(create_environment_fn: Callable[..., Any]) -> Any:
+    """Calls the function, and adapts its result if that is a bare Gymnasium environment."""
+    environment = create_environment_fn()
+    return GymPreprocessing(environment) if isinstance(environment, gymnasium.Env) else environment
+
+
+def _seed_everything(seed: int | None, deterministic_ops: bool) -> np.random.Generator:
+    """Seeds Python, numpy and TensorFlow, and returns the generator of the episodes' seeds."""
+    rng = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
+    keras.utils.set_random_seed(int(rng.integers(2**31)))
+    if deterministic_ops:
+        tf.config.experimental.enable_op_determinism()
+    return rng

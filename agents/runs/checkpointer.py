@@ -1,0 +1,139 @@
+"""Saves all that decides a run's future, and finds the newest state that can be restored."""
+
+import logging
+import os
+import random
+from typing import Any
+
+import numpy as np
+
+from agents.runs import archive, checkpoints, layout, settings
+from agents.runs.checkpoints import Checkpoint
+from agents.runs.directory import RunDirectory
+from agents.runs.progress import Progress
+from replay.checkpoint import DamagedCheckpointError
+
+_DAMAGE = (FileNotFoundError, layout.DamagedRunError, DamagedCheckpointError)
+
+_log = logging.getLogger(__name__)
+
+
+class Checkpointer:
+    """Checkpoints any agent that has Dopamine's `bundle_and_checkpoint` and `unbundle`."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        agent: Any,
+        rng: np.random.Generator,
+        present_settings: dict[str, str],
+        prefix: str,
+        keep_every: int | None,
+    ) -> None:
+        self._run = run
+        self._agent = agent
+        self._rng = rng
+        self._settings = present_settings
+        self._prefix = prefix
+        self._keep_every = keep_every
+        # Any other agent saves its own buffer, along with its weights.
+        self._replay = agent.hand_over_files() if hasattr(agent, "hand_over_files") else None
+
+    def save(self, progress: Progress, save_replay: bool, interrupted: bool = False) -> None:
+        """Saves the end of the last iteration, or if `interrupted` the one under way."""
+        root, finished = self._run.checkpoint_root, len(progress.finished)
+        if interrupted:
+            new = Checkpoint(root, finished, progress.current.episodes)
+        else:
+            new = Checkpoint(root, finished - 1)
+        new.begin()
+        state = {
+            "agent": self._agent.bundle_and_checkpoint(os.fspath(new.directory), new.number),
+            "episode_seeds": self._rng.bit_generator.state,
+            "numpy": np.random.get_state(),
+            "python": random.getstate(),
+        }
+        if save_replay and self._replay is not None:
+            self._replay.save(os.fspath(new.directory), new.number)
+        bundle = f"{self._prefix}.{new.number}.npz"
+        archive.write(new.directory / bundle, state)
+        new.commit(progress, self._settings, bundle)
+        self._run.write_header(checkpointed=True)
+        keep = getattr(self._agent, "max_tf_checkpoints_to_keep", 4)
+        checkpoints.prune(new, keep, self._keep_every)
+
+    def resume(self) -> Progress | None:
+        """Restores the newest usable checkpoint. Returns None if the run has yet to make one."""
+        found = self._run.checkpoints()
+        if any(self._run.checkpoint_root.glob("sentinel_checkpoint_complete.*")):
+            raise ValueError(
+                f"{self._run.path} holds a run of Dopamine's, whose TensorFlow 1 weights cannot "
+                "be resumed. Use another base_dir."
+            )
+        for index, candidate in reversed(list(enumerate(found))):
+            if not candidate.is_complete:
+                _log.warning(
+                    "Skipping %s, which is incomplete: it has no %s.",
+                    candidate,
+                    candidate.marker_path,
+                )
+                continue
+            try:
+                return self._restore(candidate, found[:index])
+            except _DAMAGE as error:
+                _log.warning("Skipping %s. %s", candidate, error)
+        if self._run.holds_work():
+            raise layout.DamagedRunError(
+                f"{self._run.path} holds a run, but no usable checkpoint. Restore its files, or "
+                "use another base_dir."
+            )
+        return None
+
+    def _restore(self, source: Checkpoint, older: list[Checkpoint]) -> Progress:
+        if problems := source.problems(check_replay=False):  # The buffer checks as it loads.
+            raise layout.DamagedRunError("; ".join(problems))
+        marker = source.read_marker()
+        changes = settings.changes(marker.settings, self._settings)
+        state = archive.read(source.directory / marker.bundle)
+        if not self._agent.unbundle(os.fspath(source.directory), source.number, state["agent"]):
+            raise FileNotFoundError(f"The agent is missing files in {source.directory}.")
+        if self._replay is not None and not (marker.has_replay and self._load_replay(source)):
+            self._load_older_replay(source, marker.progress, older)
+        self._rng.bit_generator.state = state["episode_seeds"]
+        np.random.set_state(state["numpy"])
+        random.setstate(state["python"])
+        _log.info("Resuming %s from %s.", self._run.path, source)
+        for change in changes:
+            _log.warning("Changed setting: %s", change)
+        return marker.progress
+
+    def _load_replay(self, source: Checkpoint) -> bool:
+        try:
+            self._replay.load(os.fspath(source.directory), source.number, strict=True)
+        except FileNotFoundError as error:
+            if not self._agent.allow_partial_reload:
+                raise
+            _log.warning("%s", error)
+            return False
+        return True
+
+    def _load_older_replay(
+        self, source: Checkpoint, progress: Progress, older: list[Checkpoint]
+    ) -> None:
+        lacking, remedy = progress.training_steps, "It starts empty and warms up again"
+        for candidate in reversed(older):
+            try:
+                marker = candidate.read_marker()
+                if marker.has_replay and self._load_replay(candidate):
+                    lacking -= marker.progress.training_steps
+                    remedy = f"It comes from {candidate}"
+                    break
+            except _DAMAGE as error:
+                _log.warning("Skipping the replay buffer of %s. %s", candidate, error)
+        _log.warning(
+            "There is no replay buffer in %s. %s, so it lacks the last %d steps, and the run "
+            "will differ from an unbroken one.",
+            source,
+            remedy,
+            lacking,
+        )

@@ -1,0 +1,173 @@
+"""A run's checkpoints. One counts only once its marker, which is written last, is there."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from agents.runs import layout
+from agents.runs.progress import Progress
+from replay import checkpoint as replay_files
+
+_NUMBERED = re.compile(r"\.?(?:tf_ckpt-(\d+)\..+|.+\.(\d+)\.(?:npz|json)(?:\.new)?)")
+_INTERRUPTED = re.compile(r"interrupted\.(\d+)\.(\d+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Marker:
+    """What a whole checkpoint says about itself."""
+
+    progress: Progress
+    settings: dict[str, str]
+    bundle: str  # the name of the file with the agent's bundle and the generators
+    checksums: dict[str, str]  # the SHA-256 of each file but the buffer's, which have their own
+    has_replay: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """The state after iteration `number`, or after the first `episodes` episodes of it.
+
+    The second kind, which a signal leaves, has a directory to itself. So the checkpoint at the
+    end of that iteration does not have to overwrite it.
+    """
+
+    root: Path
+    number: int
+    episodes: int | None = None
+
+    def __str__(self) -> str:
+        within = "" if self.episodes is None else f" (after episode {self.episodes})"
+        return f"checkpoint {self.number}{within}"
+
+    @property
+    def position(self) -> tuple[int, float]:
+        """Orders checkpoints from old to new."""
+        return self.number, math.inf if self.episodes is None else self.episodes
+
+    @property
+    def directory(self) -> Path:
+        if self.episodes is None:
+            return self.root
+        return self.root / f"interrupted.{self.number}.{self.episodes}"
+
+    @property
+    def marker_path(self) -> Path:
+        return self.directory / f"complete.{self.number}.json"
+
+    @property
+    def is_complete(self) -> bool:
+        return self.marker_path.exists()
+
+    @property
+    def has_replay_files(self) -> bool:
+        return str(self.number) in replay_files.list_checkpoints(os.fspath(self.directory))
+
+    def begin(self) -> None:
+        """Clears away what an earlier attempt left."""
+        self.remove()
+        self.directory.mkdir(parents=True, exist_ok=True)
+        layout.sync_directory(self.root)
+        layout.sync_directory(self.root.parent)
+
+    def commit(self, progress: Progress, settings: dict[str, str], bundle: str) -> None:
+        """Makes the files that were written since `begin` count."""
+        paths = [self.directory / bundle, *self.directory.glob(f"tf_ckpt-{self.number}.*")]
+        checksums = {path.name: _checksum(path) for path in paths}
+        marker = Marker(progress, settings, bundle, checksums, self.has_replay_files)
+        content = dataclasses.asdict(marker)
+        document = {"version": layout.VERSION, "sha256": _digest(content), "content": content}
+        layout.write(self.marker_path, json.dumps(document).encode())
+
+    def read_marker(self) -> Marker:
+        """Raises FileNotFoundError or DamagedRunError unless the marker is whole."""
+        text = layout.read_bounded(self.marker_path)
+        try:
+            document = json.loads(text)
+            content = document["content"]
+            if (document["version"], document["sha256"]) != (layout.VERSION, _digest(content)):
+                raise ValueError("its version or its checksum is wrong")
+            marker = Marker(**{**content, "progress": Progress.from_json(content["progress"])})
+            if any(Path(name).name != name for name in [marker.bundle, *marker.checksums]):
+                raise ValueError("it names a file in another directory")
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise layout.DamagedRunError(f"{self.marker_path} is damaged: {error}") from error
+        return marker
+
+    def problems(self, check_replay: bool = True) -> list[str]:
+        """Returns a message for each file that is missing or damaged."""
+        try:
+            marker = self.read_marker()
+        except (FileNotFoundError, layout.DamagedRunError) as error:
+            return [str(error)]
+        found = []
+        for name, expected in marker.checksums.items():
+            path = self.directory / name
+            if not path.is_file():
+                found.append(f"Missing file: {path}")
+            elif _checksum(path) != expected:
+                found.append(f"{path} is damaged: its checksum is wrong")
+        if check_replay and marker.has_replay:
+            found += replay_files.verify(os.fspath(self.directory), str(self.number))
+        return found
+
+    def remove(self) -> None:
+        """Deletes the checkpoint, marker first."""
+        if not self.directory.is_dir():
+            return
+        self.marker_path.unlink(missing_ok=True)
+        if self.episodes is not None:
+            shutil.rmtree(self.directory)
+            return
+        replay_files.remove(os.fspath(self.root), str(self.number))
+        for path in self.root.iterdir():
+            if _number_of(path.name) == self.number:
+                path.unlink()
+
+
+def find(root: Path) -> list[Checkpoint]:
+    """Returns every checkpoint that has left a file in `root`, whole or not, oldest first."""
+    if not root.is_dir():
+        return []
+    names = os.listdir(root)
+    numbers = {_number_of(name) for name in names}
+    numbers |= {int(s) for s in replay_files.list_checkpoints(os.fspath(root)) if s.isdecimal()}
+    found = [Checkpoint(root, number) for number in numbers if number is not None]
+    for match in filter(None, map(_INTERRUPTED.fullmatch, names)):
+        found.append(Checkpoint(root, int(match[1]), int(match[2])))
+    return sorted(found, key=lambda checkpoint: checkpoint.position)
+
+
+def prune(newest: Checkpoint, keep: int, keep_every: int | None) -> None:
+    """Deletes what `newest` makes needless.
+
+    The last `keep` iterations stay, as do the last two buffers and each multiple of `keep_every`.
+    """
+    older = [each for each in find(newest.root) if each.position <= newest.position]
+    whole = [each for each in older if each.is_complete]
+    iterations = [each for each in whole if each.episodes is None]
+    kept = {newest, *iterations[-keep:]}
+    kept.update(each for each in iterations if keep_every and each.number % keep_every == 0)
+    kept.update([each for each in whole if each.has_replay_files][-min(keep, 2) :])
+    for each in older:
+        if each not in kept:
+            each.remove()
+
+
+def _number_of(name: str) -> int | None:
+    match = _NUMBERED.fullmatch(name)
+    return int(match[1] or match[2]) if match else None
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

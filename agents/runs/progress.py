@@ -1,0 +1,94 @@
+"""What a run has played so far. Its metrics and logs are views of this record."""
+
+import dataclasses
+from statistics import fmean
+from typing import Any, Self
+
+
+@dataclasses.dataclass
+class Phase:
+    """The episodes of one phase, training or evaluation."""
+
+    lengths: list[int] = dataclasses.field(default_factory=list)
+    returns: list[float] = dataclasses.field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def steps(self) -> int:
+        return sum(self.lengths)
+
+    @property
+    def average_return(self) -> float | None:
+        return fmean(self.returns) if self.returns else None
+
+    @property
+    def steps_per_second(self) -> float | None:
+        return self.steps / self.seconds if self.seconds else None
+
+
+@dataclasses.dataclass
+class Iteration:
+    """A training phase, and the evaluation that follows it."""
+
+    train: Phase = dataclasses.field(default_factory=Phase)
+    eval: Phase = dataclasses.field(default_factory=Phase)
+
+    @property
+    def episodes(self) -> int:
+        return len(self.train.lengths) + len(self.eval.lengths)
+
+
+@dataclasses.dataclass
+class Progress:
+    """The finished iterations, and the one under way."""
+
+    finished: list[Iteration] = dataclasses.field(default_factory=list)
+    current: Iteration = dataclasses.field(default_factory=Iteration)
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        """Reverses `dataclasses.asdict`."""
+        *finished, current = (
+            Iteration(Phase(**iteration["train"]), Phase(**iteration["eval"]))
+            for iteration in [*saved["finished"], saved["current"]]
+        )
+        return cls(finished, current)
+
+    @property
+    def training_steps(self) -> int:
+        return sum(iteration.train.steps for iteration in [*self.finished, self.current])
+
+    def finish_iteration(self) -> None:
+        self.finished.append(self.current)
+        self.current = Iteration()
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """Returns the lines of `metrics.jsonl`."""
+        lines, steps = [], 0
+        for number, iteration in enumerate(self.finished):
+            steps += iteration.train.steps
+            lines.append(
+                {
+                    "iteration": number,
+                    "training_steps": steps,
+                    "train_episodes": len(iteration.train.lengths),
+                    "train_average_return": iteration.train.average_return,
+                    "train_average_steps_per_second": iteration.train.steps_per_second,
+                    "eval_episodes": len(iteration.eval.lengths),
+                    "eval_average_return": iteration.eval.average_return,
+                }
+            )
+        return lines
+
+    def dopamine_logs(self) -> dict[str, dict[str, list[Any]]]:
+        """Returns what Dopamine pickles as `logs/log_<i>`."""
+        logs: dict[str, dict[str, list[Any]]] = {}
+        for number, iteration in enumerate(self.finished):
+            entry = logs[f"iteration_{number}"] = {}
+            for name, phase in ("train", iteration.train), ("eval", iteration.eval):
+                if phase.lengths:
+                    entry[f"{name}_episode_lengths"] = phase.lengths
+                    entry[f"{name}_episode_returns"] = phase.returns
+                    entry[f"{name}_average_return"] = [phase.average_return]
+            entry["train_average_steps_per_second"] = [iteration.train.steps_per_second or 0.0]
+        return logs
