@@ -17,7 +17,6 @@ from replay.circular_replay_buffer import (
     Shape,
     WrappedReplayBuffer,
 )
-from replay.compat import overrides
 from replay.core.batches import Batch
 from replay.core.priorities import Priorities
 from replay.core.ring import Ring
@@ -133,7 +132,7 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
             if slots.min(initial=0) < 0:
                 self._dropped_updates += int(np.count_nonzero((slots < 0) & (keys >= 0)))
                 slots, values = slots[slots >= 0], values[slots >= 0]
-            if "set_priority" in overrides.overridden(self):
+            if "set_priority" in self._overridden:
                 self.set_priority(slots.astype(np.int32), values)
             else:
                 self._priorities.set_many(slots, values)
@@ -164,7 +163,7 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
         return self._attempts_spent(found, count)
 
     def _plan(self, slots: np.ndarray, literal: bool = False, **additions: np.ndarray) -> Batch:
-        if "get_priority" in overrides.overridden(self):
+        if "get_priority" in self._overridden:
             raw = self.get_priority(slots.clip(0).astype(np.int32).reshape(-1)).reshape(slots.shape)
         else:
             raw = self._priorities.raw[slots]

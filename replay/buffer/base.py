@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from replay.core.gather import NO_ROW
 from replay.core.samplers import Rule
 
 NO_LOCK = contextlib.nullcontext()
+_REMADE = ("_intake", "_writer")  # Left out of a pickle.
 
 
 class Buffer:
@@ -41,7 +42,14 @@ class Buffer:
         raise NotImplementedError
 
     @functools.cached_property
+    def _writer(self) -> Callable[[int, Sequence[Any], int, float], None]:
+        return self._engine.add
+
+    @functools.cached_property
     def _intake(self) -> Intake:
+        return self._make_intake()
+
+    def _make_intake(self) -> Intake:
         signature, priorities = self.get_add_args_signature(), self._engine.sampler.priorities
         return Intake(self._schema, signature, self._num_actions, priorities)
 
@@ -91,14 +99,14 @@ class Buffer:
         """
         if priority is not None:
             args = (*args, priority)
-        self._add_row((observation, action, reward, terminal, *args), episode_end, stream)
-
-    def _add_row(self, args: Sequence[Any], episode_end: bool, stream: int) -> None:
+        if stream or type(stream) is not int:
+            stream = self._stream(stream)
         with self._lock or NO_LOCK:
             if self._unsettled:
                 self._settle()
-            row = self._intake.row(args, episode_end)
-            self._engine.add(self._stream(stream), *row)
+            given = (observation, action, reward, terminal) + args  # noqa: RUF005 (faster)
+            values, flags, priority = self._intake.row(given, episode_end)
+            self._writer(stream, values, flags, priority)
 
     def add_batch(
         self,
@@ -147,7 +155,7 @@ class Buffer:
         return self._engine.episodes.is_open(stream)
 
     def _add_final_row(self, args: Sequence[Any], stream: int) -> None:
-        self._add_row(args, True, stream)
+        Buffer.add(self, *args, episode_end=True, stream=stream)
 
     def _stream(self, stream: Any) -> int:
         number = stream if type(stream) is int else whole_number("stream", stream, 0)
@@ -232,7 +240,7 @@ class Buffer:
         return batch
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name != "_intake"}
+        state = {name: value for name, value in vars(self).items() if name not in _REMADE}
         return state | {"_lock": self._lock is not None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

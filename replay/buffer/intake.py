@@ -1,7 +1,7 @@
 """Turning the arguments of `add` into checked rows, before anything is changed."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ class Intake:
         priorities: Priorities | None,
     ) -> None:
         self._schema, self._num_actions, self._priorities = schema, num_actions, priorities
+        self.before: Callable[..., None] | None = None  # A subclass's own check of one row.
         self.names = [element[0] for element in signature]
         columns = [field.name for field in schema.fields]
         self._in_column_order = self.names[: len(columns)] == columns
@@ -42,13 +43,19 @@ class Intake:
         self._checks: list[Check] = [checker(f, finite=f.name == "reward") for f in schema.fields]
         self._zeros = [np.zeros(field.shape, field.dtype) for field in schema.fields]
 
-    def row(self, args: Sequence[Any], episode_end: bool) -> Row:
+    def values(self, args: Sequence[Any]) -> list[Any]:
         if len(args) != len(self.names):
             raise self._wrong_count(args)
         values = args if self._in_column_order else self._by_column(args, ())
         row = list(map(operator.call, self._checks, values))
         if self._num_actions is not None:
             self._check_actions(row[self._action])
+        return row
+
+    def row(self, args: Sequence[Any], episode_end: bool) -> Row:
+        if self.before is not None:
+            self.before(*args)
+        row = self.values(args)
         flags = STEP | TERMINAL if row[self._terminal] else FINAL if episode_end else STEP
         if self._priorities is None:
             return row, flags, 0.0

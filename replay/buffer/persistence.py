@@ -11,7 +11,6 @@ from replay.checkpoint.errors import CheckpointMismatchError
 from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load, RowShapeError
 from replay.checkpoint.saved import Dopamines, Ours, open_checkpoint
-from replay.compat import overrides
 from replay.core.fields import whole_number
 
 
@@ -159,7 +158,7 @@ class Persistent(Stageable):
 
     def _attributes(self) -> dict[str, Any]:
         """The public attributes that a user or a subclass has added."""
-        own = "_return_checkpointable_elements" in overrides.overridden(self)
+        own = "_return_checkpointable_elements" in self._overridden
         elements = self._return_checkpointable_elements() if own else vars(self)
         return {
             name: value

@@ -40,7 +40,7 @@ class Stageable(DopamineSurface):
 
     def _samples_its_own_way(self) -> bool:
         slow = overrides.WHOLE_BATCH | overrides.CONTENT | {"get_transition_elements"}
-        return not overrides.overridden(self).isdisjoint(slow)
+        return not self._overridden.isdisjoint(slow)
 
     def _stage(self, request: Request) -> Callable[[], Any] | None:
         """Draws a batch now and returns what completes it; None if an override does both."""
@@ -69,7 +69,7 @@ class Stageable(DopamineSurface):
             elements = self._schema.assemble(elements) | {"state": state, "next_state": state}
         if length is not None:
             elements.setdefault("mask", (leading, np.dtype(np.bool_)))
-        elif "sample_transition_batch" in overrides.overridden(self):
+        elif "sample_transition_batch" in self._overridden:
             elements |= {name: rest for name, *rest in self.get_transition_elements(count)}
         if self._engine.sampler.priorities is not None:
             elements.setdefault("sampling_probabilities", (leading, np.dtype(np.float32)))

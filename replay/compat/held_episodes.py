@@ -16,9 +16,8 @@ class HeldEpisodes(threading.local):
     def __init__(self) -> None:
         self.rows: dict[int, list[Row]] = {}
 
-    def add(self, engine: Engine, stream: int, row: Row) -> None:
+    def add(self, engine: Engine, stream: int, values: Any, flags: int, priority: float) -> None:
         """Holds a row back, and writes the whole episode once a row ends it."""
-        values, flags, priority = row
         fields = engine.ring.fields.values()
         copies = [np.array(value, field.dtype) for field, value in zip(fields, values, strict=True)]
         if flags == STEP:
@@ -34,7 +33,7 @@ class HeldEpisodes(threading.local):
     def cut(self, engine: Engine, stream: int) -> None:
         """Writes the episode with its last row as the final one."""
         values, _, priority = self.rows[stream].pop()
-        self.add(engine, stream, (values, FINAL, priority))
+        self.add(engine, stream, values, FINAL, priority)
 
     def snapshot(self) -> tuple[Any, ...]:
         """The calling thread's rows, as columns."""

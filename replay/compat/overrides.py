@@ -1,6 +1,5 @@
 """Finding out which methods a subclass, or a patch on an instance, has replaced."""
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -20,15 +19,19 @@ _NEVER_CALLED = (
 )
 
 
-def overridden(buffer: object) -> frozenset[str]:
-    """The methods of `buffer` that the engine must call, because they are not ours."""
-    names, patched = _of_class(type(buffer)), vars(buffer).keys()  # type: ignore[arg-type]
-    return names if patched.isdisjoint(_HONOURED) else names | (patched & _HONOURED)
+class WatchesOverrides:
+    """Keeps `_overridden`: the methods that must be called, because they are not ours."""
 
+    _overridden: frozenset[str] = frozenset()
 
-@functools.lru_cache(maxsize=64)
-def _of_class(cls: type) -> frozenset[str]:
-    return frozenset(name for name in _HONOURED if _is_foreign(cls, name))
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._overridden = frozenset(name for name in _HONOURED if _is_foreign(cls, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _HONOURED:
+            self._overridden = self._overridden | {name}
 
 
 def _is_foreign(cls: type, name: str) -> bool:

@@ -1,13 +1,14 @@
 """Dopamine's tuple and signatures, and the slower paths that honour a subclass's overrides."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from replay import nest
 from replay.buffer.base import NO_LOCK, too_few_rows
+from replay.buffer.intake import Intake
 from replay.buffer.schema import ReplayElement
 from replay.compat import overrides
 from replay.compat.held_episodes import HeldEpisodes
@@ -17,7 +18,7 @@ from replay.core.batches import Batch
 from replay.core.samplers import Rule
 
 
-class DopamineSurface(DopamineState):
+class DopamineSurface(DopamineState, overrides.WatchesOverrides):
     """`sample_transition_batch` and all that it calls."""
 
     _observation_shape: Any
@@ -64,35 +65,32 @@ class DopamineSurface(DopamineState):
     def _tuple_names(self) -> list[str]:
         return [element.name for element in self.get_transition_elements()]
 
-    @functools.cached_property
-    def _class_overrides(self) -> frozenset[str]:
-        """For `add`, where looking for patches each time would cost too much."""
-        return overrides.overridden(self)
-
     def _check_add_types(self, *args: Any) -> None:
         """Raises what `add` would raise for these values."""
-        self._intake.row(args, False)
+        self._intake.values(args)
 
     # Adding.
 
-    def _add_row(self, args: Sequence[Any], episode_end: bool, stream: int) -> None:
-        if "_check_add_types" in self._class_overrides:
-            self._check_add_types(*args)
+    @functools.cached_property
+    def _writer(self) -> Callable[[int, Sequence[Any], int, float], None]:
         if self._held is None:
-            super()._add_row(args, episode_end, stream)
-            return
-        with self._lock or NO_LOCK:
-            if self._unsettled:
-                self._settle()
-            self._held.add(self._engine, self._stream(stream), self._intake.row(args, episode_end))
+            return self._engine.add
+        return functools.partial(self._held.add, self._engine)
+
+    @functools.cached_property
+    def _intake(self) -> Intake:
+        intake = self._make_intake()
+        if "_check_add_types" in self._overridden:
+            intake.before = self._check_add_types
+        return intake
 
     def _add_rows(self, args: Sequence[Any], episode_ends: Any, streams: np.ndarray) -> None:
-        if self._held is None and overrides.overridden(self).isdisjoint(
+        if self._held is None and self._overridden.isdisjoint(
             ("add", "_check_add_types")
         ):
             super()._add_rows(args, episode_ends, streams)
             return
-        if "add" not in overrides.overridden(self):  # An override may take other values than ours.
+        if "add" not in self._overridden:  # An override may take other values than ours.
             self._intake.rows(args, episode_ends, len(streams))
         ends = np.broadcast_to(episode_ends, streams.shape)
         for lane, stream in enumerate(streams.tolist()):
@@ -109,10 +107,10 @@ class DopamineSurface(DopamineState):
             super()._cut(stream)
 
     def _add_final_row(self, args: Sequence[Any], stream: int) -> None:
-        if "add" in overrides.overridden(self) and overrides.accepts(self.add, "episode_end"):
+        if "add" in self._overridden and overrides.accepts(self.add, "episode_end"):
             self._call_add(args, True, stream)
         else:
-            self._add_row(args, True, stream)
+            super()._add_final_row(args, stream)
 
     def _call_add(self, args: Sequence[Any], episode_end: bool, stream: int) -> None:
         keywords: dict[str, Any] = {"episode_end": episode_end, "stream": stream}
@@ -128,7 +126,7 @@ class DopamineSurface(DopamineState):
                 self._settle()
             if not self._strictly_valid(np.array([index]))[0]:
                 return False
-            replaced = overrides.overridden(self)
+            replaced = self._overridden
             filling = not replaced.isdisjoint(("cursor", "is_full")) and not self.is_full()
             if filling and index >= self.cursor() - self._engine.episodes.horizon:
                 return False
@@ -149,7 +147,7 @@ class DopamineSurface(DopamineState):
 
     def _rule(self) -> Rule:
         rule = super()._rule()
-        if overrides.overridden(self).isdisjoint(overrides.VALIDITY):
+        if self._overridden.isdisjoint(overrides.VALIDITY):
             return rule
 
         def accepts(slots: np.ndarray) -> np.ndarray:
@@ -167,7 +165,7 @@ class DopamineSurface(DopamineState):
             self._settle()
         episodes, ours = (
             self._engine.episodes,
-            overrides.overridden(self).isdisjoint(overrides.VALIDITY),
+            self._overridden.isdisjoint(overrides.VALIDITY),
         )
         margins = episodes.stack_size - 1, episodes.horizon
         rule = Rule(
@@ -191,7 +189,7 @@ class DopamineSurface(DopamineState):
         )
 
     def _draw(self, count: int) -> np.ndarray:
-        if "sample_index_batch" in overrides.overridden(self):
+        if "sample_index_batch" in self._overridden:
             return self._given_slots(self.sample_index_batch(count), count)
         return super()._draw(count)
 
@@ -216,14 +214,14 @@ class DopamineSurface(DopamineState):
             return self._as_tuple(self._plan_tuple(count, indices))
 
     def _plan_tuple(self, count: int, indices: Any = None) -> Batch:
-        if indices is None and "sample_index_batch" in overrides.overridden(self):
+        if indices is None and "sample_index_batch" in self._overridden:
             indices = self.sample_index_batch(count)
         slots = self._draw_strictly(count) if indices is None else self._given_slots(indices, count)
         return self._plan(slots, literal=True)
 
     def _as_tuple(self, batch: Batch) -> tuple[Any, ...]:
         arrays = self._schema.assemble(batch.fill())
-        if "get_transition_elements" not in overrides.overridden(self):
+        if "get_transition_elements" not in self._overridden:
             return tuple([arrays[name] for name in self._tuple_names])
         slots, elements = batch.windows.indices, []
         for name, shape, dtype in self.get_transition_elements(len(slots)):
@@ -235,7 +233,7 @@ class DopamineSurface(DopamineState):
 
     def _plan(self, slots: np.ndarray, literal: bool = False, **additions: np.ndarray) -> Batch:
         batch = super()._plan(slots, literal, **additions)
-        if not overrides.overridden(self).isdisjoint(("get_observation_stack", "get_range")):
+        if not self._overridden.isdisjoint(("get_observation_stack", "get_range")):
             self._read_through_overrides(batch, slots)
         return batch
 
@@ -249,7 +247,7 @@ class DopamineSurface(DopamineState):
         ):
             if name not in self._schema.extras:
                 self._restack(arrays, name, np.where(wanted, places, -1).reshape(slots.shape))
-        if "get_range" in overrides.overridden(self):
+        if "get_range" in self._overridden:
             rewards = arrays["reward"].reshape(len(starts), *self._reward_shape)
             for line in np.flatnonzero(known[0]):
                 start, length = int(starts[line]), int(lengths[line])
@@ -267,7 +265,7 @@ class DopamineSurface(DopamineState):
                 arrays[key][place] = stack
 
     def sample(self, batch_size: int | None = None) -> dict[str, Any]:
-        if "sample_transition_batch" not in overrides.overridden(self):
+        if "sample_transition_batch" not in self._overridden:
             return super().sample(batch_size)
         # The override's arrays, with what the tuple lacks worked out from its indices. It takes
         # `_lock` itself, and that comes before the engine's lock, so neither is held across it.

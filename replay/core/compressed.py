@@ -5,7 +5,7 @@ latest whole frame, its *base*, so decoding is one copy and one patch. A chunk i
 last row is overwritten. Everything is counted in 4-byte words:
 
     whole frame   the frame, padded to a word
-    delta         base's offset, N, N words, N uint16 gaps between their places (padded to a word)
+    delta         base's offset, N, N words, N one-byte gaps between their places (padded to a word)
 
 `index[slot]` is (chunk, 2 * offset + is a delta). Chunk 0 stands for a frame of zeros.
 The decoder is in `gather`, inside the kernels.
@@ -22,7 +22,7 @@ from replay.core.jit import address_of, copy_bytes, inlined, kernel, pointer
 
 MIN_ROW_BYTES = 256  # Below this, the index would cost noise more than a tenth of its size.
 _CHUNK_WORDS = 1 << 18
-_MAX_GAP = 0xFFFF
+_MAX_GAP = 0xFF
 _BLOCK = 16
 # The columns of a stream's writer: its chunk, and the frames that share its base.
 _CHUNK, _USED, _SIZE, _BASE, _SHARERS, _SPENT = range(6)
@@ -89,7 +89,7 @@ class CompressedColumn:
         step = max(1, _CHUNK_WORDS // self._words)  # Keeps a broadcast value from being expanded.
         for start in range(0, len(slots), step):
             block = slice(start, start + step)
-            self._write(slots[block], np.require(value[block], requirements="CW"))
+            self._write(slots[block], np.require(value[block], requirements=["C", "W"]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
@@ -176,7 +176,7 @@ def _encode(
             if place < 0:
                 return row, 0, slot // stream_capacity
             users[chunk] += 1
-        old = np.int64(index[slot, 0])
+        old: Any = np.int64(index[slot, 0])
         index[slot, 0], index[slot, 1] = chunk, place
         if old:
             users[old] -= 1
@@ -201,7 +201,7 @@ def _append(frame: int, words: int, writer: np.ndarray, chunk: int, scratch: np.
     patch, gaps = scratch[1].ctypes.data, scratch[2].ctypes.data
     if writer[_SHARERS]:
         count = _differences(frame, chunk + 4 * writer[_BASE], words, patch, gaps)
-        delta = 2 + count + (count + 1) // 2
+        delta = 2 + count + (count + 3) // 4
         # A new base pays once a delta costs clearly more than its sharers have on average.
         if delta < words and 4 * delta * writer[_SHARERS] <= 5 * writer[_SPENT]:
             size = delta
@@ -215,7 +215,7 @@ def _append(frame: int, words: int, writer: np.ndarray, chunk: int, scratch: np.
         header = pointer(record, np.uint32)
         header[0], header[1] = writer[_BASE], count
         copy_bytes(record + 8, patch, 4 * count)
-        copy_bytes(record + 8 + 4 * count, gaps, 2 * count)
+        copy_bytes(record + 8 + 4 * count, gaps, count)
     writer[_USED] += size
     writer[_SHARERS] += 1
     writer[_SPENT] += size
@@ -226,7 +226,7 @@ def _append(frame: int, words: int, writer: np.ndarray, chunk: int, scratch: np.
 def _differences(frame: int, base: int, words: int, patch_at: int, gaps_at: int) -> int:
     """Lists the words of `frame` that differ from `base`, and returns their number."""
     new, old = pointer(frame, np.uint32), pointer(base, np.uint32)
-    patch, gaps = pointer(patch_at, np.uint32), pointer(gaps_at, np.uint16)
+    patch, gaps = pointer(patch_at, np.uint32), pointer(gaps_at, np.uint8)
     count = last = 0
     for start in range(0, words, _BLOCK):
         if start + _BLOCK - last > _MAX_GAP:  # An unchanged word bridges a gap that is too long.

@@ -41,7 +41,7 @@ class Engine:
 
     def _start(self) -> None:
         self.lock = threading.RLock()
-        self._rows = [column.rows for column in self.ring.columns.values()]
+        self._rows = list(enumerate(column.rows for column in self.ring.columns.values()))
         self._zeros = [np.zeros((), field.dtype) for field in self.ring.fields.values()]
         self._planners: dict[Hashable, Planner] = {}
         self._pinned: list[tuple[int, Batch]] = []
@@ -63,27 +63,21 @@ class Engine:
     def add(self, stream: int, values: Sequence[Any], flags: int, priority: float = 0.0) -> None:
         """Appends a row: checked values in column order, and STEP, STEP | TERMINAL or FINAL."""
         with self.lock:
-            padding = 0
-            if not self.episodes.is_open(stream):
-                padding, flags = self.padding, flags | START
             if not self.overwrite:
-                self.require_room(stream, padding + 1)
-            self.clock += padding + 1
-            if self.clock > self._deadline:
-                self._fill_pinned(self.clock)
-            while padding:
-                self._write(stream, self._zeros, 0, 0.0)
-                padding -= 1
+                self.require_room(stream, self.rows_needed(stream, 1))
+            if not self.episodes.is_open(stream):
+                flags |= START
+                for _ in range(self.padding):
+                    self._write(stream, self._zeros, 0, 0.0)
             self._write(stream, values, flags, priority)
 
     def _write(self, stream: int, values: Sequence[Any], flags: int, priority: float) -> None:
-        ring = self.ring
-        count = ring.counts.item(stream)
-        slot = stream * ring.stream_capacity + count % ring.stream_capacity
-        for column, rows in enumerate(self._rows):
+        self.clock += 1
+        if self.clock > self._deadline:
+            self._fill_pinned(self.clock)
+        slot = self.episodes.append(stream, flags)
+        for column, rows in self._rows:
             rows[slot] = values[column]
-        self.episodes.mark(slot, flags)
-        ring.counts[stream] = count + 1
         if self.sampler.priorities is not None:
             self.sampler.priorities.set(slot, priority)
 
@@ -102,7 +96,7 @@ class Engine:
             self.clock += self.padding + 1
             if self.clock > self._deadline:
                 self._fill_pinned(self.clock)
-            slots, padding = self.episodes.append(streams, flags, self.padding)
+            slots, padding = self.episodes.append_many(streams, flags, self.padding)
             if len(padding):
                 self._write_many(padding, self._zeros, np.zeros(len(padding)))
             self._write_many(slots, values, priorities)
@@ -110,7 +104,7 @@ class Engine:
     def _write_many(
         self, slots: np.ndarray, values: Sequence[np.ndarray], priorities: np.ndarray | None
     ) -> None:
-        for column, rows in enumerate(self._rows):
+        for column, rows in self._rows:
             rows[slots] = values[column]
         if self.sampler.priorities is not None and priorities is not None:
             self.sampler.priorities.set_many(slots, priorities)
@@ -178,8 +172,10 @@ class Engine:
             self.prepare_to_edit()
             column = self.ring.columns[name]
             if type(column) is MemoryColumn:
-                self.ring.columns[name] = MemoryColumn(np.require(rows, requirements="CAWE"))
-                self._rows = [column.rows for column in self.ring.columns.values()]
+                self.ring.columns[name] = MemoryColumn(
+                    np.require(rows, requirements=["C", "A", "W"])
+                )
+                self._rows = list(enumerate(column.rows for column in self.ring.columns.values()))
                 self._planners.clear()
             else:
                 column.rows[:] = rows[: self.ring.capacity]

@@ -40,29 +40,49 @@ class Episodes:
         self.powers = np.array([gamma**step for step in range(horizon + 1)], np.float32)
         self.flags = np.zeros(ring.capacity, np.uint8)
         self.steps = 0
+        self._view()
+
+    def _view(self) -> None:
+        # Single items are read and written several times faster through these.
+        self._flags, self._counts = self.flags.data, self._ring.counts.data
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if not isinstance(v, memoryview)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._view()
 
     def recount(self) -> None:
         """Call after changing `flags` directly."""
         self.steps = sum(
-            np.count_nonzero(self.flags[slots.start : slots.stop] & STEP)
+            int(np.count_nonzero(self.flags[slots.start : slots.stop] & STEP))
             for slots in self._ring.written()
         )
 
     def is_open(self, stream: int) -> bool:
         """Whether the stream's next row continues an episode."""
-        return self.flags.item(self._ring.newest(stream)) & (STEP | TERMINAL) == STEP
+        size = self._ring.stream_capacity
+        newest = stream * size + (self._counts[stream] - 1) % size
+        return self._flags[newest] & (STEP | TERMINAL) == STEP
 
     def cut(self, stream: int) -> None:
         """Closes an open episode by making its last step the final row."""
         if self.is_open(stream):
             slot = self._ring.newest(stream)
-            self.mark(slot, FINAL | self.flags.item(slot) & START)
+            self._flags[slot] = FINAL | self._flags[slot] & START
+            self.steps -= 1
 
-    def mark(self, slot: int, flags: int) -> None:
-        self.steps += (flags & STEP) - (self.flags.item(slot) & STEP)
-        self.flags[slot] = flags
+    def append(self, stream: int, flags: int) -> int:
+        """Claims the stream's next slot for a row with these flags."""
+        size, count = self._ring.stream_capacity, self._counts[stream]
+        slot = stream * size + count % size
+        self.steps += (flags & STEP) - (self._flags[slot] & STEP)
+        self._flags[slot] = flags
+        self._counts[stream] = count + 1
+        return slot
 
-    def append(
+    def append_many(
         self, streams: np.ndarray, flags: np.ndarray, padding: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Claims a row in each stream. Returns their slots, and those of the padding before."""

@@ -39,7 +39,7 @@ def make_field(name: str, shape: Any, dtype: Any) -> Field:
         raise ValueError(f"{name} has shape {sizes}, but sizes cannot be negative.")
     if kind.hasobject or kind.itemsize == 0 or kind.subdtype:
         raise TypeError(f"{name} needs a dtype of fixed size, such as float32 or 'U8'; got {kind}.")
-    return Field(name, sizes, kind.newbyteorder("="))
+    return Field(name, sizes, kind if kind.isnative else kind.newbyteorder("="))
 
 
 def whole_number(name: str, value: Any, minimum: float = 1, maximum: float = math.inf) -> int:
@@ -77,6 +77,10 @@ def convert(field: Field, value: Any, leading: tuple[int, ...] = (), finite: boo
 def _cast(field: Field, array: np.ndarray) -> np.ndarray:
     if _surely_fits(array, field.dtype):
         return array.astype(field.dtype)
+    if array.dtype.kind in "iu" and field.dtype.kind in "iu":
+        result = array.astype(field.dtype)
+        if not np.count_nonzero(result != array):
+            return result
     if _family(array.dtype) != _family(field.dtype):
         got = repr(array.item()) if array.ndim == 0 else f"values of dtype {array.dtype}"
         raise ValueError(f"{field.name} is stored as {field.dtype}, which cannot hold {got}.")
@@ -141,7 +145,7 @@ def _array_checker(field: Field, slow: Check) -> Check:
 
     def check(value: Any) -> Any:
         regular = type(value) is np.ndarray and value.shape == shape
-        if regular and (value.dtype == dtype or _surely_fits(value, dtype)):
+        if regular and (value.dtype is dtype or _surely_fits(value, dtype)):
             return value
         return slow(value)
 
@@ -152,6 +156,8 @@ def _integer_checker(dtype: np.dtype, slow: Check) -> Check:
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
     def check(value: Any) -> Any:
+        if type(value) is int and low <= value <= high:
+            return value
         if type(value) in _WHOLE and low <= (number := int(value)) <= high:
             return number
         return slow(value)
@@ -162,7 +168,7 @@ def _integer_checker(dtype: np.dtype, slow: Check) -> Check:
 def _float_checker(slow: Check) -> Check:
     def check(value: Any) -> Any:
         kind = type(value)
-        if kind in _FLOATS and -1e38 < float(value) < 1e38:
+        if kind in _FLOATS and -1e38 < (value if kind is float else float(value)) < 1e38:
             return value
         if kind is int and -(2**24) <= value <= 2**24:
             return value

@@ -13,11 +13,12 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from replay.core.columns import Source
 from replay.core.fields import Field
-from replay.core.jit import address_of, copy_bytes, inlined, kernel, pointer
+from replay.core.jit import LINE, address_of, copy_bytes, inlined, kernel, pointer, prefetch, weave
 
 NO_ROW = -1  # In a grid: a row of zeros.
-_WIDEST_UNROLLED_STACK = 8  # LLVM vectorises no wider interleaving.
+_DEEPEST_WEAVE = 16  # Deeper shuffles take too long to compile.
 _TILE = 64
+_AHEAD = 16  # Small rows are each a cache miss; this many are fetched at once.
 
 
 class Move(NamedTuple):
@@ -32,7 +33,7 @@ class Move(NamedTuple):
 
 
 class Gather:
-    """A set of moves, prepared once and run whenever their grids have been filled anew.
+    """Moves of N lines each, prepared once and run whenever their grids have been filled anew.
 
     It holds only addresses: no grid, output or column is kept alive by it.
     """
@@ -74,8 +75,9 @@ def _kernel_for(move: Move) -> Any:
 
 
 @inlined
-def _unpack(line: np.ndarray) -> tuple[int, ...]:
-    return line[0], line[1], line[2], line[3], line[4], line[5], line[6], line[7]
+def _unpack(table: np.ndarray, move: int) -> tuple[int, ...]:
+    at = pointer(np.int64(table.ctypes.data) + 64 * move, np.int64)
+    return at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]
 
 
 @inlined
@@ -102,7 +104,7 @@ def _decode(index_at: int, chunks: int, size: int, slot: int, zeros: int, room: 
     record, frame = pointer(record_at, np.uint32), pointer(room, np.uint32)
     count = np.int64(record[1])
     copy_bytes(room, chunk + 4 * np.int64(record[0]), size)
-    gaps = pointer(record_at + 8 + 4 * count, np.uint16)
+    gaps = pointer(record_at + 8 + 4 * count, np.uint8)
     word = 0
     for entry in range(count):
         word += gaps[entry]
@@ -115,9 +117,13 @@ def _copy(table: np.ndarray, scratch: np.ndarray) -> None:
     zeros = np.int64(scratch.ctypes.data)
     room = zeros + scratch.shape[1]
     for move in range(len(table)):
-        rows, chunks, size, grid_at, count, stride, depth, out = _unpack(table[move])
+        rows, chunks, size, grid_at, count, stride, depth, out = _unpack(table, move)
         grid = pointer(grid_at, np.int64)
         for line in range(count):
+            if chunks == 0 and line + _AHEAD < count:
+                row = rows + max(0, grid[(line + _AHEAD) * stride]) * size
+                prefetch(row)
+                prefetch(row + size - 1)
             for frame in range(depth):
                 row = _find(rows, chunks, size, grid[line * stride + frame], zeros, room)
                 if size == 4:  # The usual scalar is not worth a call to memcpy.
@@ -127,37 +133,51 @@ def _copy(table: np.ndarray, scratch: np.ndarray) -> None:
                 out += size
 
 
+@inlined
+def _upcoming(table: np.ndarray, line: int, move: int, frame: int, otherwise: int) -> int:
+    """The address of a frame of the stack after this one, if it is known without decoding."""
+    line, move = (line, move + 1) if move + 1 < len(table) else (line + 1, 0)
+    rows, chunks, size, grid_at, count, stride, _, _ = _unpack(table, move)
+    if chunks or line >= count:
+        return otherwise
+    return rows + max(0, pointer(grid_at, np.int64)[line * stride + frame]) * size
+
+
 @functools.cache
 def _interleaver(depth: int, width: int) -> Any:
     """The kernel for stacks of `depth` frames, last axis, whose items are `width` bytes wide.
 
-    With both known at compile time the inner loop is vectorised, and costs as much as a copy.
+    With both known at compile time, interleaving costs little more than a copy. A state and its
+    next state are done in turn, because they share frames.
     """
     item = np.dtype(f"u{width if width in (1, 2, 4, 8) else 1}")
-    unrolled = depth <= _WIDEST_UNROLLED_STACK and item.itemsize == width
+    woven = depth if depth <= _DEEPEST_WEAVE and item.itemsize == width else 0
+    arity = max(2, woven)
 
     def interleave(table: np.ndarray, scratch: np.ndarray) -> None:
         zeros = np.int64(scratch.ctypes.data)
-        found = np.empty(depth, np.int64)
-        for move in range(len(table)):
-            rows, chunks, size, grid_at, count, stride, _, out = _unpack(table[move])
-            grid = pointer(grid_at, np.int64)
-            for line in range(count):
+        found, upcoming = np.empty(depth, np.int64), np.empty(depth, np.int64)
+        for line in range(table[0, 4]):
+            for move in range(len(table)):
+                rows, chunks, size, grid_at, _, stride, _, out = _unpack(table, move)
+                grid, out = pointer(grid_at, np.int64), out + line * size * depth
                 for k in range(depth):
                     room = zeros + (1 + k) * scratch.shape[1]
                     found[k] = _find(rows, chunks, size, grid[line * stride + k], zeros, room)
-                if unrolled:
-                    frames, stack = to_fixed_tuple(found, depth), pointer(out, item)
-                    for i in range(size // width):
-                        for k in range(depth):
-                            stack[i * depth + k] = pointer(frames[k], item)[i]
-                else:
-                    for start in range(0, size // width, _TILE):  # A tile stays in the cache.
-                        for k in range(depth):
-                            frame = found[k]
-                            for i in range(start, min(start + _TILE, size // width)):
-                                copy_bytes(out + (i * depth + k) * width, frame + i * width, width)
-                out += size * depth
+                    upcoming[k] = _upcoming(table, line, move, k, found[k])
+                if woven and size >= LINE:
+                    frames, ahead = to_fixed_tuple(found, arity), to_fixed_tuple(upcoming, arity)
+                    for start in range(0, size - LINE, LINE):
+                        for k in range(arity):
+                            prefetch(ahead[k] + start)
+                        weave(out + start * depth, frames, start, item)
+                    weave(out + (size - LINE) * depth, frames, size - LINE, item)
+                    continue
+                for start in range(0, size // width, _TILE):  # A tile stays in the cache.
+                    for k in range(depth):
+                        frame = found[k]
+                        for i in range(start, min(start + _TILE, size // width)):
+                            copy_bytes(out + (i * depth + k) * width, frame + i * width, width)
 
     # The name picks the cache file and the machine code's symbol, so each variant has its own.
     interleave.__qualname__ = interleave.__name__ = f"interleave_{depth}x{width}"

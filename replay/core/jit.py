@@ -10,8 +10,11 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
+
+LINE = 64  # Bytes in a cache line.
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -53,3 +56,44 @@ def copy_bytes(context: Any, target: Any, source: Any, size: Any) -> Any:
         cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
 
     return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def prefetch(context: Any, address: Any) -> Any:
+    """In a kernel, starts to bring a line into the second-level cache. Any address will do."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        flag = ir.IntType(32)
+        prototype = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+        line = builder.inttoptr(arguments[0], cgutils.voidptr_t)
+        builder.call(function, [line, flag(0), flag(2), flag(1)])
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def weave(context: Any, target: Any, sources: Any, offset: Any, dtype: Any) -> Any:
+    """In a kernel, interleaves the `LINE` bytes at `offset` of each of a tuple of addresses.
+
+    Item i of source k goes to item `i * len(sources) + k` of `target`, by vector shuffles.
+    """
+    depth, lanes = sources.count, 8 * LINE // dtype.dtype.bitwidth
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def shuffle(left: Any, right: Any, order: list[int]) -> Any:
+            mask = ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order)
+            return builder.shuffle_vector(left, right, mask)
+
+        line = ir.VectorType(context.get_value_type(dtype.dtype), lanes).as_pointer()
+        starts = (builder.add(at, arguments[2]) for at in cgutils.unpack_tuple(builder, arguments[1]))
+        parts = [builder.load(builder.inttoptr(start, line), align=1) for start in starts]
+        while len(parts) > 2:  # Joins them in pairs; a shuffle takes two vectors of one length.
+            parts += parts[-1:] * (len(parts) % 2)
+            joined = list(range(2 * parts[0].type.count))
+            parts = [shuffle(parts[i], parts[i + 1], joined) for i in range(0, len(parts), 2)]
+        order = [k * lanes + i for i in range(lanes) for k in range(depth)]
+        woven = shuffle(parts[0], parts[1], order)
+        builder.store(woven, builder.inttoptr(arguments[0], woven.type.as_pointer()), align=1)
+
+    return types.void(types.int64, sources, types.int64, dtype), generate
