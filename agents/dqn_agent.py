@@ -1,6 +1,7 @@
 """DQN, and the loop of acting, storing and learning that every agent shares."""
 
 import contextlib
+import functools
 import os
 import random
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from agents import checks, exploration, losses, networks, optimizers
-from agents.learner import Batch, Learner, Roles, available_device
+from agents.learner import Batch, Learner, Roles, available_device, compiled
 from agents.persistence import Persistent
 from replay.circular_replay_buffer import WrappedReplayBuffer
 
@@ -114,7 +115,11 @@ class DQNAgent(Persistent):
                 two_estimators=two_estimators,
                 jit_compile=jit_compile,
             )
-        self._act = tf.function(self._acting_values, jit_compile=jit_compile, autograph=False)
+        self._act = {
+            noise: compiled(functools.partial(self._acting_values, noisy=noise), jit_compile)
+            for noise in (False, True)
+        }
+        self._predict = tf.function(self._acting_values, autograph=False, reduce_retracing=True)
 
     # The protocol.
 
@@ -154,7 +159,7 @@ class DQNAgent(Persistent):
     def q_values(self, states: ArrayLike) -> np.ndarray:
         """Returns the action values [B, A] of states [B, *obs, K], without noise."""
         with tf.device(self.tf_device):
-            return self._act(np.asarray(states, self.observation_dtype), False).numpy()
+            return self._predict(np.asarray(states, self.observation_dtype), False).numpy()
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.keras` model from states [B, *obs, K] to action values [B, A]."""
@@ -310,7 +315,7 @@ class DQNAgent(Persistent):
 
     def _current_values(self) -> np.ndarray:
         with tf.device(self.tf_device):
-            return self._act(self.state, self.noisy and not self.eval_mode).numpy()[0]
+            return self._act[self.noisy and not self.eval_mode](tf.constant(self.state)).numpy()[0]
 
     def _train_step(self) -> None:
         # However short the warm-up, nothing can be sampled before the first window is whole.

@@ -56,18 +56,17 @@ class Learner:
             self.roles = [Roles(self.online[0], selector, self.target[0])]
         self._loss_fn = loss_fn
         self._updates = [
-            tf.function(
-                functools.partial(self._update, i), jit_compile=jit_compile, autograph=False
-            )
-            for i in range(len(suffixes))
+            compiled(functools.partial(self._update, i), jit_compile) for i in range(len(suffixes))
         ]
+        self._batch_names: tuple[str, ...] = ()
         self.sync_targets = tf.function(self._sync_targets, autograph=False)
         self._sync_targets()
 
     def update(self, batch: Batch, rng: np.random.Generator) -> tf.Tensor:
         """Takes one gradient step, and returns each sample's loss before any weighting: [B]."""
         estimator = rng.integers(2) if len(self._updates) == 2 else 0
-        return self._updates[estimator](batch)
+        self._batch_names = self._batch_names or tuple(batch)
+        return self._updates[estimator](*(batch[name] for name in self._batch_names))
 
     def variables(self) -> dict[str, list[Any]]:
         """Returns all that an update changes, the states of the layers' generators included."""
@@ -83,8 +82,8 @@ class Learner:
             ],
         }
 
-    def _update(self, estimator: int, batch: Batch) -> tf.Tensor:
-        roles = self.roles[estimator]
+    def _update(self, estimator: int, *tensors: tf.Tensor) -> tf.Tensor:
+        roles, batch = self.roles[estimator], dict(zip(self._batch_names, tensors, strict=True))
         with tf.GradientTape() as tape:
             losses = self._loss_fn(roles, batch)
             loss = tf.reduce_mean(losses * tf.cast(batch.get("weights", 1.0), losses.dtype))
@@ -96,6 +95,23 @@ class Learner:
         for online, target in zip(self.online, self.target, strict=True):
             for source, destination in zip(online.weights, target.weights, strict=True):
                 destination.assign(source)
+
+
+def compiled(function: Callable[..., Any], jit_compile: bool) -> Callable[..., Any]:
+    """Like `tf.function`, for tensors whose shapes never change.
+
+    Looking up the trace for each call would take as long as a small network's update.
+    """
+    traced = tf.function(function, jit_compile=jit_compile, autograph=False)
+    concrete = None
+
+    def call(*tensors: tf.Tensor) -> Any:
+        nonlocal concrete
+        if concrete is None:
+            concrete = traced.get_concrete_function(*tensors)
+        return concrete(*tensors)
+
+    return call
 
 
 def check_shapes(variables: Groups, saved: Groups) -> None:

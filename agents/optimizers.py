@@ -8,7 +8,7 @@ import keras
 from agents import checks
 
 
-class _RMSPropFromOne(keras.optimizers.RMSprop):
+class RMSPropFromOne(keras.optimizers.RMSprop):
     """Starts the mean square at 1 where Keras starts it at 0, which makes the first steps small."""
 
     def build(self, variables: Any) -> None:
@@ -51,14 +51,14 @@ def RMSPropOptimizer(
     checks.at_least(0, learning_rate=learning_rate, epsilon=epsilon)
     checks.fraction(decay=decay, momentum=momentum)
     checks.positive(max_gradient_norm=max_gradient_norm)
-    return _RMSPropFromOne(
+    return RMSPropFromOne(
         float(learning_rate), decay, momentum, epsilon, centered, global_clipnorm=max_gradient_norm
     )
 
 
 def default_rmsprop() -> keras.optimizers.Optimizer:
     """Returns DQN's default optimizer, which no gin binding reaches."""
-    return _RMSPropFromOne(0.00025, rho=0.95, epsilon=1e-5, centered=True)
+    return RMSPropFromOne(0.00025, rho=0.95, epsilon=1e-5, centered=True)
 
 
 def default_adam(learning_rate: float = 0.00025) -> keras.optimizers.Optimizer:

@@ -58,7 +58,6 @@ class Runner:
         seed: int | None = None,
         evaluation_episodes: int | None = None,
         max_training_steps: int | None = None,
-        target_return: float | None = None,
         replay_save_period: int = 1,
         keep_every: int | None = None,
         deterministic_ops: bool = True,
@@ -79,7 +78,6 @@ class Runner:
         self._evaluation_episodes = evaluation_episodes
         self._max_steps_per_episode = max_steps_per_episode
         self._max_training_steps = max_training_steps
-        self._target_return = target_return
         self._clip_rewards = clip_rewards
         self._replay_save_period = replay_save_period
         self._show_progress = fine_grained_print_to_console
@@ -184,13 +182,8 @@ class Runner:
         finished, steps = self._progress.finished, self._progress.training_steps
         if len(finished) >= self._num_iterations:
             return f"Finished {len(finished)} iterations. Raise Runner.num_iterations to go on."
-        if self._progress.current.episodes or not finished:
-            return None
-        if steps >= (self._max_training_steps or math.inf):
+        if steps >= (self._max_training_steps or math.inf) and not self._progress.current.episodes:
             return f"Finished {steps:,} steps. Raise Runner.max_training_steps to go on."
-        score, target = finished[-1].eval.average_return, self._target_return
-        if score is not None and target is not None and score >= target:
-            return f"Reached a return of {score:.1f}. Set Runner.target_return = None to go on."
         return None
 
     def _run_one_iteration(self) -> None:

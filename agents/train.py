@@ -16,7 +16,7 @@ _GIN_BINDINGS = flags.DEFINE_multi_string("gin_bindings", [], train.GIN_BINDINGS
 def main(argv: list[str]) -> int:
     """Runs with absl's parsed flags. Further arguments are gin files."""
     gin_files = [*argv[1:], *_GIN_FILES.value]
-    return console.run(lambda: train.train(_BASE_DIR.value, gin_files, _GIN_BINDINGS.value))
+    return console.run(lambda: train.train(_BASE_DIR.value or "", gin_files, _GIN_BINDINGS.value))
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def _play(player: Any, seeds: list[int], video: Any) -> list[tuple[int, float]]:
     from agents.episodes import play_episode
     from agents.video import filming
 
-    results = []
+    results: list[tuple[int, float]] = []
     for seed in tqdm(seeds, unit=" episodes", leave=False, disable=None):
         with filming(player.environment, None if results else video) as shoot:
             limit = player.max_steps_per_episode

@@ -74,7 +74,7 @@ def _describe_run(run: RunDirectory) -> tuple[dict[str, Any], tuple[str, str] | 
 def _as_text(report: dict[str, Any]) -> Iterator[str]:
     rows = list(_run_rows(report)) if report["kind"] == "run" else [("path", report["path"])]
     rows.append(("checkpoints", ", ".join(report["checkpoints"]) or "none"))
-    rows += _replay_rows(report["replay"]) if report["replay"] else [("replay", "not saved")]
+    rows.extend(_replay_rows(report["replay"]) if report["replay"] else [("replay", "not saved")])
     for label, value in rows:
         line = f"{label:<12} {value}"
         yield "".join(

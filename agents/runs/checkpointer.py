@@ -37,7 +37,7 @@ class Checkpointer:
         self._prefix = prefix
         self._keep_every = keep_every
         # Any other agent saves its own buffer, along with its weights.
-        self._replay = agent.hand_over_files() if hasattr(agent, "hand_over_files") else None
+        self._replay: Any = agent.hand_over_files() if hasattr(agent, "hand_over_files") else None
 
     def save(self, progress: Progress, save_replay: bool, interrupted: bool = False) -> None:
         """Saves the end of the last iteration, or if `interrupted` the one under way."""

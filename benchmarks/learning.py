@@ -1,0 +1,126 @@
+"""Checks that the shipped configurations learn, by running the `replay` command as a user would.
+
+    python -m benchmarks.learning                 # all but atari100k
+    python -m benchmarks.learning dqn stack       # some
+    python -m benchmarks.learning atari100k
+
+Runs go under --out, and resume if they are already there. The exit status is 1 if a check fails.
+"""
+
+import argparse
+import functools
+import json
+import math
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from agents.runs.directory import RunDirectory
+
+Check = Callable[[Path, Sequence[int]], Iterator[bool]]
+
+_REPLAY = [sys.executable, "-c", "import sys, agents.cli; sys.exit(agents.cli.main())"]
+
+
+def replay(*arguments: object) -> str:
+    """Runs the command, and returns what it printed."""
+    result = subprocess.run([*_REPLAY, *map(str, arguments)], capture_output=True, text=True)
+    if result.returncode:
+        raise SystemExit(result.stderr)
+    return result.stdout
+
+
+def train(config: str, run: Path, seed: int, *bindings: str) -> list[dict[str, Any]]:
+    """Trains, prints each iteration's evaluation return, and returns the metrics."""
+    flags = [f"--gin_bindings={binding}" for binding in (f"Runner.seed={seed}", *bindings)]
+    timing, start = not run.exists(), time.perf_counter()
+    replay("train", config, f"--base_dir={run}", *flags)
+    took = f"{time.perf_counter() - start:.0f} s" if timing else "resumed"
+    rows = RunDirectory(run).read_metrics()
+    curve = " ".join(f"{score:.0f}" for score in evaluations(rows))
+    print(f"{run.name}, {rows[-1]['training_steps']:,} steps, {took}: {curve}", flush=True)
+    return rows
+
+
+def evaluations(rows: list[dict[str, Any]]) -> list[float]:
+    return [row["eval_average_return"] for row in rows if row["eval_average_return"] is not None]
+
+
+def ends_above(config: str, target: float, out: Path, seeds: Sequence[int]) -> Iterator[bool]:
+    """The last evaluation counts, not the best one."""
+    for seed in seeds:
+        yield evaluations(train(config, out / f"{config}_{seed}", seed))[-1] >= target
+
+
+def stack(out: Path, seeds: Sequence[int]) -> Iterator[bool]:
+    """With the velocities hidden, only a stack of frames shows where the pole is going."""
+    hidden = "create_gym_environment.observed_indices=(0, 2)", "DenseNetwork.scale=(1.0, 0.02)"
+    for seed in seeds:
+        for size in 4, 1:
+            run = out / f"hidden_stack{size}_{seed}"
+            rows = train("dqn_cartpole", run, seed, *hidden, f"DQNAgent.stack_size={size}")
+            best = max(evaluations(rows))
+            yield best >= 195 if size == 4 else best < 100
+
+
+def pong(out: Path, seeds: Sequence[int]) -> Iterator[bool]:
+    """Trains 5,000 steps past a short warm-up, stops, and resumes for another iteration."""
+    short = "DQNAgent.min_replay_history=500", "Runner.evaluation_steps=1"
+    for seed in seeds:
+        for iterations, steps in (1, 5500), (2, 500):
+            length = f"Runner.num_iterations={iterations}", f"Runner.training_steps={steps}"
+            rows = train("dqn_atari", out / f"pong_{seed}", seed, *short, *length)
+        yield [row["iteration"] for row in rows] == [0, 1] and rows[0]["training_steps"] >= 5500
+
+
+def atari100k(out: Path, seeds: Sequence[int]) -> Iterator[bool]:
+    """The final weights must beat a random policy by five standard errors, over 100 episodes."""
+    for seed in seeds:
+        run = out / f"der_atari100k_{seed}"
+        train("der_atari100k", run, seed)
+        agent, random = (
+            json.loads(replay("evaluate", run, "--episodes=100", "--json", *flags))
+            for flags in ([], ["--epsilon=1"])
+        )
+        for name, result in ("agent", agent), ("random", random):
+            print(f"  {name}: mean {result['mean']:.1f}, std {result['std']:.1f}")
+        yield agent["mean"] - random["mean"] > 5 * math.hypot(agent["std"], random["std"]) / 10
+
+
+# Each check, and how many seeds it takes.
+CHECKS: dict[str, tuple[Check, int]] = {
+    "dqn": (functools.partial(ends_above, "dqn_cartpole", 195), 5),
+    "rainbow": (functools.partial(ends_above, "rainbow_cartpole", 195), 3),
+    "quantile": (functools.partial(ends_above, "quantile_cartpole", 195), 3),
+    "implicit_quantile": (functools.partial(ends_above, "implicit_quantile_cartpole", 195), 3),
+    "acrobot": (functools.partial(ends_above, "dqn_acrobot", -100), 3),
+    "stack": (stack, 3),
+    "pong": (pong, 1),
+    "atari100k": (atari100k, 1),
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("checks", nargs="*", help=", ".join(CHECKS))
+    parser.add_argument("--out", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--seeds", type=int, nargs="+", help="default: 0, 1, ...")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.checks) - CHECKS.keys():
+        parser.error(f"unknown checks: {', '.join(sorted(unknown))}")
+    failed = False
+    for name in arguments.checks or list(CHECKS)[:-1]:
+        check, count = CHECKS[name]
+        passes = list(check(arguments.out, arguments.seeds or range(count)))
+        print(f"{name}: {sum(passes)} of {len(passes)} pass", flush=True)
+        failed |= not all(passes)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

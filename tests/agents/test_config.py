@@ -1,0 +1,106 @@
+"""Gin files: ours, Dopamine's, and mistaken ones."""
+
+import importlib.util
+
+import gin
+import pytest
+
+import agents
+from agents.config import files, registry
+from tests.agents import tiny
+
+DIALECT = sorted((tiny.DATA / "gin").glob("*.gin"))
+
+
+@pytest.mark.parametrize("name", files.shipped_names())
+def test_each_shipped_file_builds_its_run_and_wastes_no_binding(name, tmp_path):
+    agents.load_gin_configs([name])
+    agents.create_runner(tmp_path).close()
+    assert registry.unused_bindings() == []
+    operative = registry.operative_settings()
+    gin.clear_config()
+    agents.load_gin_configs([tmp_path / "config.gin"])
+    bound = {registry.binding_name(*binding[:3]) for binding in registry.bindings()}
+    assert "create_agent.agent_name" in bound <= operative.keys()
+
+
+def test_atari_frames_are_stored_compressed():
+    agents.load_gin_configs(["dqn_atari"])
+    assert gin.query_parameter("WrappedReplayBuffer.storage") == "compressed"
+
+
+@pytest.mark.parametrize("path", DIALECT, ids=lambda path: path.stem)
+def test_dopamines_dialect_trains_unchanged(path, tmp_path, caplog):
+    agents.load_gin_configs([path])
+    if "lunar" in path.stem and not importlib.util.find_spec("Box2D"):
+        with pytest.raises(ValueError, match="LunarLander-v3: Box2D is not installed"):
+            agents.create_runner(tmp_path)
+        return
+    runner = agents.create_runner(tmp_path)
+    runner.run_experiment()
+    assert (runner._agent.gamma, runner._agent.update_period) == (0.98, 8)
+    assert int(runner._agent._learner.optimizers[0].iterations) >= 2
+    assert registry.unused_bindings() == []
+    assert runner._agent.tf_device == "/gpu:0" or "has no /gpu:0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("DQNAgnet.gamma = 0.9", "gin knows no 'DQNAgnet'. Did you mean 'DQNAgent'?"),
+        ("DQNAgent.gama = 0.9", "no parameter 'gama'. Did you mean 'gamma'?"),
+        ("QuantileAgent.gama = 0.9", "Did you mean 'gamma'?"),
+        ("WrappedReplayBuffer.capacity = 9", "Did you mean 'replay_capacity'?"),
+        ("WrappedReplayBuffer.gamma = 0.9", "set by its caller"),
+        ("WrappedReplayBuffer.batch_size = '9'", "must be an integer"),
+        ("DQNAgent.network = @DenseNetwrok", "Did you mean 'DenseNetwork'?"),
+        ("DQNAgent.network = @DenseNetwork()", "without parentheses"),
+        ("DQNAgent.stack_size = %gym_lib.CARTPOLE_STAK_SIZE", "'gym_lib.CARTPOLE_STACK_SIZE'?"),
+        ("RainbowAgent.gamma = '0.9'", "RainbowAgent.gamma must be a number, got '0.9'."),
+        ("Runner.training_steps = 1e3", "must be an integer, got 1000.0."),
+        ("Runner.seed = %SEED\nSEED = True", "must be an integer or None, got True."),
+        ("Runner.seed = %SEED\nSEED = %SEED", "%SEED is defined by itself."),
+        ("DQNAgent.dueling = 'False'", "must be True or False"),
+        ("DenseNetwork.hidden_sizes = (64)", "must be a tuple"),
+        ("create_agent.agent_name = dqn", "with strings in quotes"),
+        ("Runner.seed = (1", "Cannot parse"),
+        ("import no_such_module", "Cannot import no_such_module"),
+    ],
+)
+def test_a_mistake_gets_one_line_that_names_it(binding, message):
+    with pytest.raises(ValueError) as caught:
+        agents.load_gin_configs([], [binding])
+    assert message in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_mistake_in_a_file_gives_the_file_and_the_line(tmp_path):
+    (tmp_path / "outer.gin").write_text("include 'inner.gin'\n")
+    for mistake in "Runner.sed = 1", "DQNAgent.network = @Nope", "Runner.seed = = 1":
+        (tmp_path / "inner.gin").write_text(f"include 'dqn_cartpole.gin'\n\n{mistake}\n\n")
+        with pytest.raises(ValueError, match=r"inner\.gin, line 3: "):
+            agents.load_gin_configs([tmp_path / "outer.gin"])
+    (tmp_path / "inner.gin").write_text("include 'outer.gin'\n")
+    with pytest.raises(ValueError, match="includes itself"):
+        agents.load_gin_configs([tmp_path / "outer.gin"])
+
+
+def test_a_mistyped_file_gets_the_nearest_name():
+    with pytest.raises(FileNotFoundError, match="Did you mean 'dqn_cartpole'"):
+        agents.load_gin_configs(["dqn_cartpol"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_loads_however_an_editor_saved_it(encoding, tmp_path):
+    path = tmp_path / "mes réglages.gin"
+    path.write_bytes(
+        "Runner.seed = \\\r\n  3\r\n# café\r\nDQNAgent:\r\n  gamma = 0.5".encode(encoding)
+    )
+    agents.load_gin_configs([path])
+    assert (gin.query_parameter("Runner.seed"), gin.query_parameter("DQNAgent.gamma")) == (3, 0.5)
+
+
+def test_a_binding_without_effect_gets_a_warning(tmp_path, caplog):
+    idle = ["RainbowAgent.num_atoms", "WrappedReplayBuffer.keep_every", "eval/Runner.seed"]
+    tiny.runner(tmp_path, *(f"{name} = 5" for name in idle)).close()
+    assert sorted(caplog.messages) == [f"The binding {n} has no effect on this run." for n in idle]

@@ -1,0 +1,100 @@
+from unittest import mock
+
+import gin
+import gymnasium
+import numpy as np
+import pytest
+
+import agents
+from agents.environments import TRUNCATED
+from agents.episodes import play_episode
+
+
+def recording_agent(action=0):
+    return mock.Mock(**{"begin_episode.return_value": action, "step.return_value": action})
+
+
+def test_the_runners_limit_replaces_the_environments_unless_that_is_kept():
+    for keep, expected in (False, 300), (True, 200):
+        environment = agents.create_gym_environment("MountainCar", keep_time_limit=keep)
+        agent = recording_agent()
+        assert play_episode(agent, environment, 0, 300) == (expected, -expected)
+        (ending,) = agent.end_episode.call_args_list
+        assert ending.kwargs["terminal"] is False
+        final = environment.environment.unwrapped.state
+        np.testing.assert_allclose(ending.kwargs["final_observation"], final, rtol=1e-6)
+
+
+def test_a_terminal_on_the_last_allowed_step_is_a_terminal():
+    environment, agent = agents.create_gym_environment("CartPole-v1"), recording_agent()
+    length, _ = play_episode(recording_agent(), environment, 0, 100)
+    play_episode(agent, environment, 0, length)
+    agent.end_episode.assert_called_once_with(1.0)
+
+
+def test_the_agent_gets_clipped_rewards_and_the_return_is_not_clipped():
+    environment, agent = agents.create_gym_environment("CliffWalking-v1"), recording_agent(1)
+    assert play_episode(agent, environment, 0, 2) == (2, -200)
+    reward, observation = agent.step.call_args.args
+    assert reward == -1
+    assert observation.tolist() == np.eye(48)[36].tolist()  # A discrete observation is one-hot.
+
+
+def test_observed_indices_hide_the_rest():
+    whole = agents.create_gym_environment("CartPole-v1")
+    part = agents.create_gym_environment("CartPole-v1", observed_indices=(0, 2))
+    whole.seed(3)
+    part.seed(3)
+    np.testing.assert_equal(part.reset(), whole.reset()[[0, 2]])
+
+
+def test_a_retired_version_gives_way_to_the_present_one(caplog):
+    assert agents.create_gym_environment("Acrobot", "v0").environment.spec.id == "Acrobot-v1"
+    assert "using Acrobot-v1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("function", "name", "message"),
+    [
+        ("create_gym_environment", "Cartpol", "Did you mean 'CartPole-v0'"),
+        ("create_gym_environment", "Pendulum-v1", "need discrete actions"),
+        ("create_gym_environment", None, "environment_name"),
+        ("create_atari_environment", "space_invaders", "Did you mean 'SpaceInvaders'"),
+    ],
+)
+def test_an_environment_that_cannot_be_played_is_refused(function, name, message):
+    with pytest.raises(ValueError, match=message):
+        getattr(agents, function)(name)
+
+
+def test_atari_frames_equal_those_of_gymnasiums_own_preprocessing():
+    ours = agents.create_atari_environment("Breakout")
+    raw = gymnasium.make("ALE/Breakout-v5", frameskip=1, repeat_action_probability=0.25)
+    theirs = gymnasium.wrappers.AtariPreprocessing(raw, noop_max=0, grayscale_newaxis=True)
+    ours.seed(5)
+    np.testing.assert_equal(ours.reset(), theirs.reset(seed=5)[0])
+    for action in np.random.default_rng(0).integers(4, size=100):
+        np.testing.assert_equal(ours.step(action)[:3], theirs.step(action)[:3])
+
+
+def test_an_atari_episode_depends_on_its_seed_alone():
+    gin.bind_parameter("AtariPreprocessing.max_random_noops", 30)
+    environment = agents.create_atari_environment("Pong")
+
+    def frames(seed, steps=60):
+        environment.seed(seed)
+        return np.array([environment.reset()] + [environment.step(t % 6)[0] for t in range(steps)])
+
+    first = frames(1)
+    assert not np.array_equal(frames(2), first)
+    frames(3, steps=4)
+    np.testing.assert_equal(frames(1), first)
+
+
+def test_a_lost_life_ends_the_agents_episode_but_not_the_game():
+    gin.bind_parameter("AtariPreprocessing.terminal_on_life_loss", True)
+    environment, agent = agents.create_atari_environment("Breakout"), recording_agent(1)
+    play_episode(agent, environment, 0, 10000)
+    assert agent.begin_episode.call_count == 5
+    assert [ending.kwargs for ending in agent.end_episode.call_args_list] == [{}] * 5
+    assert not environment.step(0)[3][TRUNCATED]

@@ -1,0 +1,67 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import agents
+from agents import networks
+from agents.config.dopamine import MountainCarNetwork
+
+
+def encoder(torso, shape, dtype="uint8"):
+    states = keras.Input(shape, dtype=dtype)
+    return keras.Model(states, torso.encode(states))
+
+
+def test_the_nature_torso_has_dopamines_size():
+    model = encoder(agents.NatureNetwork(), (84, 84, 4))
+    assert model.output_shape == (None, 11 * 11 * 64)
+    assert model.count_params() == 8224 + 32832 + 36928
+
+
+def test_the_data_efficient_torso_is_two_convolutions_of_stride_five():
+    model = encoder(agents.DataEfficientNetwork(), (84, 84, 4))
+    states = np.random.default_rng(0).integers(256, size=(2, 84, 84, 4), dtype=np.uint8)
+    expected = states.astype("float32") / 255
+    for kernel in model.get_weights()[::2]:
+        kernel = kernel.reshape(5, 5, expected.shape[-1], -1)
+        expected = tf.nn.relu(tf.nn.conv2d(expected, kernel, 5, "VALID")).numpy()
+    np.testing.assert_allclose(model(states), expected.reshape(2, 576), atol=1e-5)
+
+
+def test_a_scale_applies_to_every_frame_of_a_stack():
+    model = encoder(agents.DenseNetwork((4,), scale=(2, 10)), (2, 3), "float64")
+    np.testing.assert_allclose(model(np.full((1, 2, 3), 10.0)), [[5, 5, 5, 1, 1, 1]])
+
+
+def test_mountain_cars_range_becomes_minus_one_to_one():
+    model = encoder(MountainCarNetwork(), (2, 1, 1), "float64")
+    rescaled = keras.Model(model.input, model.layers[-1].input)
+    corners = np.array([[-1.2, -0.07], [0.6, 0.07]]).reshape(2, 2, 1, 1)
+    np.testing.assert_allclose(rescaled(corners), [[-1, -1], [1, 1]], rtol=1e-6)
+
+
+def test_a_convolutional_torso_refuses_vectors():
+    with pytest.raises(ValueError, match=r"shape \(4,\).*DenseNetwork"):
+        encoder(agents.NatureNetwork(), (4, 1))
+
+
+def test_dueling_outputs_average_to_the_value_stream():
+    features = keras.Input((3,))
+    outputs = networks.action_outputs(agents.DenseNetwork((8,)), features, (5, 2), True, False)
+    layers = keras.Model(features, outputs).layers
+    (value,) = (layer.output for layer in layers if layer.output.shape == (None, 1, 2))
+    combined, alone = keras.Model(features, [outputs, value])(np.ones((1, 3)))
+    assert np.ptp(combined) > 0
+    np.testing.assert_allclose(np.mean(combined, axis=1, keepdims=True), alone, atol=1e-6)
+
+
+def test_noise_is_fresh_in_training_absent_otherwise_and_learned():
+    layer, inputs = networks.NoisyDense(4), tf.ones((1, 9))
+    mean = layer(inputs)
+    np.testing.assert_allclose(mean[0], np.sum(layer.kernel, 0) + layer.bias.numpy(), atol=1e-6)
+    with tf.GradientTape() as tape:
+        noisy = layer(inputs, training=True)
+    assert not np.allclose(noisy, mean)
+    assert not np.allclose(noisy, layer(inputs, training=True))
+    assert np.any(tape.gradient(noisy, layer.kernel_sigma))

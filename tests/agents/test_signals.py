@@ -1,0 +1,131 @@
+"""Real processes, really killed, against a run that was left in peace."""
+
+import itertools
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+
+import pytest
+
+from agents import console
+from agents.environments import GymPreprocessing
+from agents.runs.directory import RunDirectory
+from replay.circular_replay_buffer import WrappedReplayBuffer
+from tests.agents import tiny
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends POSIX signals")
+
+# Noise, priorities, staging and a ring that wraps: every kind of state that a run has.
+RAINBOW = (
+    *tiny.as_prioritized("rainbow"),
+    "DQNAgent.noisy = True",
+    "RainbowAgent.final_beta = 1.0",
+    "RainbowAgent.beta_period = 500",
+    "Runner.num_iterations = 8",
+)
+TRIGGERS = {
+    "step": [(GymPreprocessing, "step")],
+    "rename": [(os, "replace"), (os, "rename")],
+    "unlink": [(os, "unlink")],
+    "buffer": [(WrappedReplayBuffer, "save")],
+}
+
+
+def _train(directory, bindings, trigger, plan):
+    """Trains as `replay train` does, with the signal `plan[n]` before the trigger's nth call."""
+    calls = itertools.count(1)
+
+    def interrupting(function):
+        def wrapper(*arguments, **keywords):
+            if number := plan.get(next(calls)):
+                os.kill(os.getpid(), number)
+            return function(*arguments, **keywords)
+
+        return wrapper
+
+    for owner, name in TRIGGERS[trigger]:
+        setattr(owner, name, interrupting(getattr(owner, name)))
+    sys.exit(console.run(lambda: tiny.runner(directory, *bindings).run_experiment()))
+
+
+def start(directory, bindings, trigger, plan):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["agents.factories"])  # TensorFlow is imported only once.
+    process = context.Process(target=_train, args=(directory, bindings, trigger, plan))
+    process.start()
+    return process
+
+
+def exit_status(*arguments):
+    process = start(*arguments)
+    process.join(300)
+    process.kill()
+    return process.exitcode
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return tiny.train(tmp_path_factory.mktemp("unbroken"), *RAINBOW)
+
+
+def test_a_run_killed_before_each_rename_in_turn_ends_the_same(unbroken, tmp_path):
+    kills = 0
+    while status := exit_status(tmp_path, RAINBOW, "rename", {kills + 1: signal.SIGKILL}):
+        assert status == -signal.SIGKILL
+        kills += 1
+    assert kills > 10
+    tiny.assert_same_outcome(tmp_path, unbroken)
+    assert not list(tmp_path.rglob(".*"))
+
+
+def test_a_run_killed_while_playing_and_while_deleting_ends_the_same(unbroken, tmp_path):
+    for trigger, call in ("step", 30), ("step", 170), ("step", 275), ("unlink", 14), ("step", 1):
+        assert exit_status(tmp_path, RAINBOW, trigger, {call: signal.SIGKILL}) == -signal.SIGKILL
+    tiny.assert_same_outcome(tiny.train(tmp_path, *RAINBOW), unbroken)
+
+
+def test_after_a_death_in_checkpoint_4_the_restart_says_so_and_takes_3(tmp_path, caplog):
+    longer = ["Runner.num_iterations = 6"]
+    assert exit_status(tmp_path, longer, "buffer", {5: signal.SIGKILL}) == -signal.SIGKILL
+    caplog.set_level(logging.INFO, "agents")
+    tiny.runner(tmp_path, *longer).close()
+    assert "checkpoint 4, which is incomplete" in caplog.messages[0]
+    assert caplog.messages[1].endswith("from checkpoint 3.")
+
+
+def test_sigint_and_sigterm_checkpoint_after_the_episode_and_resume_exactly(unbroken, tmp_path):
+    sparse = (*RAINBOW, "Runner.replay_save_period = 4")  # A signal saves the buffer all the same.
+    stops = []
+    for trigger, call, number in [
+        ("step", 30, signal.SIGINT),
+        ("step", 5, signal.SIGTERM),
+        ("rename", 4, signal.SIGTERM),  # In the save at the end of the iteration.
+        ("step", 72, signal.SIGINT),
+    ]:
+        assert exit_status(tmp_path, sparse, trigger, {call: number}) == 128 + number
+        newest = RunDirectory(tmp_path).checkpoints()[-1]
+        assert newest.problems() == []
+        stops.append(newest.read_marker().progress)
+    assert sum(stops[0].current.train.lengths[:-1]) < 30 <= stops[0].training_steps
+    assert stops[1].current.episodes == stops[0].current.episodes + 1
+    assert (len(stops[2].finished), stops[2].current.episodes) == (1, 0)
+    assert stops[3].current.eval.lengths
+    tiny.assert_same_outcome(tiny.train(tmp_path, *sparse), unbroken)
+    assert not list(tmp_path.glob("checkpoints/interrupted*"))
+
+
+def test_a_second_signal_stops_at_once(tmp_path):
+    plan = {1: signal.SIGTERM, 3: signal.SIGINT}
+    assert exit_status(tmp_path, [], "step", plan) == -signal.SIGINT
+    assert RunDirectory(tmp_path).checkpoints() == []
+
+
+def test_a_live_process_keeps_others_out_and_a_dead_one_does_not(tmp_path):
+    with tiny.runner(tmp_path):
+        assert exit_status(tmp_path, [], "step", {}) == 1
+        with pytest.raises(BlockingIOError, match=f"in use by process {os.getpid()}"):
+            tiny.runner(tmp_path)
+    assert exit_status(tmp_path, [], "step", {1: signal.SIGKILL}) == -signal.SIGKILL
+    assert len(tiny.metrics(tiny.train(tmp_path))) == 3
