@@ -6,12 +6,13 @@ from setuptools import find_packages, setup
 
 EXTRAS = {
     "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],
-    "plot": ["matplotlib>=3.8", "pillow>=10"],
+    "plot": ["matplotlib>=3.8", "opencv-python-headless>=4.8", "pillow>=10", "pygame-ce>=2.5"],
     "remote": ["fsspec>=2024.2"],
 }
 EXTRAS["dev"] = [
     *(requirement for extra in EXTRAS.values() for requirement in extra),
     "build",
+    "cpprb>=11",
     "hypothesis",
     "mypy",
     "pytest",

@@ -71,8 +71,9 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
         num_actions: int | None = None,
     ) -> None:
         given = dict(locals())
-        self._alpha, self.beta, self._dropped_updates = alpha, beta, 0
+        self._alpha, self._dropped_updates = alpha, 0
         super().__init__(**arguments.passed_on(OutOfGraphReplayBuffer, given))
+        self.beta = beta
 
     def _make_sampler(self, ring: Ring, generator: np.random.Generator) -> Sampler:
         self._priorities = Priorities(ring.capacity, self._alpha)
@@ -85,13 +86,13 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
 
     @property
     def beta(self) -> float:
-        return self._beta
+        return self._sampler.beta
 
     @beta.setter
     def beta(self, beta: float) -> None:
         if not 0 <= beta < np.inf:
             raise ValueError(f"beta must be finite and not negative, got {beta}.")
-        self._beta = float(beta)
+        self._sampler.beta = float(beta)
 
     @property
     def dropped_updates(self) -> int:
@@ -128,8 +129,8 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
         values = self._priorities.check_many(priorities, keys.shape)
         keys = keys.astype(np.int64).reshape(-1)
         with self._lock or NO_LOCK, self._engine.lock:
-            slots = self._engine.ring.slots_of(keys)
-            if slots.min(initial=0) < 0:
+            slots, gone = self._engine.ring.slots_of(keys)
+            if gone:
                 self._dropped_updates += int(np.count_nonzero((slots < 0) & (keys >= 0)))
                 slots, values = slots[slots >= 0], values[slots >= 0]
             if "set_priority" in self._overridden:
@@ -162,23 +163,18 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
             return ValueError("Cannot sample from an empty sum tree.")
         return self._attempts_spent(found, count)
 
-    def _plan(self, slots: np.ndarray, literal: bool = False, **additions: np.ndarray) -> Batch:
+    def _apply_overrides(self, batch: Batch, slots: np.ndarray) -> None:
+        super()._apply_overrides(batch, slots)
         if "get_priority" in self._overridden:
-            raw = self.get_priority(slots.clip(0).astype(np.int32).reshape(-1)).reshape(slots.shape)
-        else:
-            raw = self._priorities.raw[slots]
-        starts = slots
-        if slots.ndim == 2:
-            starts, raw = slots[:, 0], raw * additions["mask"]
-        additions["sampling_probabilities"] = raw.astype(np.float32)
-        additions["weights"] = self._sampler.weights(starts, self._beta).astype(np.float32)
-        return super()._plan(slots, literal, **additions)
+            steps = slots >= 0
+            raw = self.get_priority(slots[steps].astype(np.int32))
+            batch.arrays["sampling_probabilities"][steps] = raw
 
     def _small_state(self) -> dict[str, Any]:
-        return {"beta": self._beta, "dropped_updates": self._dropped_updates}
+        return {"beta": self._sampler.beta, "dropped_updates": self._dropped_updates}
 
     def _restore_small_state(self, state: dict[str, Any]) -> None:
-        self.beta = state.get("beta", self._beta)
+        self.beta = state.get("beta", self._sampler.beta)
         self._dropped_updates = state.get("dropped_updates", 0)
 
 

@@ -67,10 +67,11 @@ class SumTree:
     def stratified_sample(self, batch_size: int) -> list[int]:
         """One index from each of `batch_size` equal parts of the total."""
         self._require_mass()
-        return self._find([(part + random.random()) / batch_size for part in range(batch_size)])
+        return self._find([random.random() for _ in range(batch_size)])
 
     def _find(self, fractions: list[float]) -> list[int]:
-        return self._priorities.raw_tree().find(np.array(fractions, np.float64)).tolist()
+        tree = self._priorities.raw_tree()
+        return tree.find(np.array(fractions, np.float64), stratified=True).tolist()
 
     def _require_mass(self) -> None:
         if self._total_priority() == 0:

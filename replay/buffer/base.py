@@ -12,12 +12,12 @@ from replay.buffer.intake import Intake
 from replay.buffer.schema import ReplayElement, Schema
 from replay.core.batches import Batch
 from replay.core.engine import Engine
-from replay.core.fields import Field, whole_number
+from replay.core.fields import whole_number
 from replay.core.gather import NO_ROW
 from replay.core.samplers import Rule
 
 NO_LOCK = contextlib.nullcontext()
-_REMADE = ("_intake", "_writer")  # Left out of a pickle.
+_REMADE = ("_intake", "_writer", "_own_rule")  # Left out of a pickle.
 
 
 class Buffer:
@@ -34,12 +34,14 @@ class Buffer:
     _num_actions: int | None
     # Set while state that a caller assigned has still to be taken in by `_settle`.
     _unsettled = False
-
-    def get_add_args_signature(self) -> list[ReplayElement]:
-        raise NotImplementedError
-
-    def _settle(self) -> None:
-        raise NotImplementedError
+    _settle: Callable[[], None]
+    # The methods that a subclass has replaced, and the slower paths that call them.
+    _overridden: frozenset[str]
+    _rule: Callable[[], Rule]
+    _slots_from_override: Callable[[int], np.ndarray]
+    _sample_from_override: Callable[[int | None], dict[str, Any]]
+    _apply_overrides: Callable[[Batch, np.ndarray], None]
+    get_add_args_signature: Callable[[], list[ReplayElement]]
 
     @functools.cached_property
     def _writer(self) -> Callable[[int, Sequence[Any], int, float], None]:
@@ -180,9 +182,12 @@ class Buffer:
 
         The target is `reward + discount * value(next_state)`. The arrays are the caller's own.
         """
+        if "sample_transition_batch" in self._overridden:
+            return self._sample_from_override(batch_size)
         count = self._count(batch_size)
         with self._lock or NO_LOCK, self._engine.lock:
-            return self._schema.assemble(self._plan_steps(count).fill())
+            arrays = self._plan(self._draw(count)).fill()
+        return self._schema.assemble(arrays) if self._schema.nested else arrays
 
     def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
         """`sample` for `[B, T]` consecutive steps, with a `mask` that is False where they stop.
@@ -194,15 +199,23 @@ class Buffer:
             return self._schema.assemble(self._plan_sequences(count, length).fill())
 
     def _count(self, batch_size: Any) -> int:
-        return self._batch_size if batch_size is None else whole_number("batch_size", batch_size)
+        if batch_size is None:
+            return self._batch_size
+        usual = type(batch_size) is int and batch_size > 0
+        return batch_size if usual else whole_number("batch_size", batch_size)
 
-    def _rule(self) -> Rule:
+    @functools.cached_property
+    def _own_rule(self) -> Rule:
         return Rule(self._engine.episodes.sampleable)
 
     def _draw(self, count: int) -> np.ndarray:
         if self._unsettled:
             self._settle()
-        slots = self._engine.sampler.draw(count, self._rule())
+        if "sample_index_batch" in self._overridden:
+            return self._slots_from_override(count)
+        slots = self._engine.sampler.draw(
+            count, self._rule() if self._overridden else self._own_rule
+        )
         if len(slots) < count:
             raise self._nothing_to_sample()
         return slots
@@ -225,18 +238,13 @@ class Buffer:
         mask[:, 0] = True
         np.logical_and.accumulate(mask, axis=1, out=mask)
         slots[~mask] = NO_ROW
-        return self._plan(slots, mask=mask)
+        return self._plan(slots)
 
-    def _plan(self, slots: np.ndarray, literal: bool = False, **additions: np.ndarray) -> Batch:
-        """The batch of these slots. An extra takes the place of an addition of the same name."""
-        blanks: tuple[Field, ...] = ()
-        if additions:
-            additions = {k: v for k, v in additions.items() if k not in self._schema.extras}
-            blanks = tuple([Field(name, a.shape, a.dtype) for name, a in additions.items()])
-        planner = self._engine.planner(self._schema.recipe, slots.shape, blanks)
-        batch = planner.plan(slots.reshape(-1), literal)
-        for name, array in additions.items():
-            batch.arrays[name][...] = array
+    def _plan(self, slots: np.ndarray, literal: bool = False) -> Batch:
+        planner = self._engine.planner(self._schema.recipe, slots.shape)
+        batch = planner.plan(slots if slots.ndim == 1 else slots.reshape(-1), literal)
+        if self._overridden:
+            self._apply_overrides(batch, slots)
         return batch
 
     def __getstate__(self) -> dict[str, Any]:

@@ -43,19 +43,15 @@ class Intake:
         self._checks: list[Check] = [checker(f, finite=f.name == "reward") for f in schema.fields]
         self._zeros = [np.zeros(field.shape, field.dtype) for field in schema.fields]
 
-    def values(self, args: Sequence[Any]) -> list[Any]:
+    def row(self, args: Sequence[Any], episode_end: bool, hooked: bool = True) -> Row:
+        if self.before is not None and hooked:
+            self.before(*args)
         if len(args) != len(self.names):
             raise self._wrong_count(args)
         values = args if self._in_column_order else self._by_column(args, ())
-        row = list(map(operator.call, self._checks, values))
+        row = [*map(operator.call, self._checks, values)]
         if self._num_actions is not None:
             self._check_actions(row[self._action])
-        return row
-
-    def row(self, args: Sequence[Any], episode_end: bool) -> Row:
-        if self.before is not None:
-            self.before(*args)
-        row = self.values(args)
         flags = STEP | TERMINAL if row[self._terminal] else FINAL if episode_end else STEP
         if self._priorities is None:
             return row, flags, 0.0

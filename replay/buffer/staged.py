@@ -5,16 +5,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from replay.buffer.base import NO_LOCK
 from replay.buffer.schema import ReplayElement
 from replay.compat import overrides
-from replay.compat.surface import DopamineSurface
+from replay.compat.subclasses import Subclassable
 from replay.staging import Request, StagingArea
 
 
-class Stageable(DopamineSurface):
+class Stageable(Subclassable):
     """A buffer whose draws can be split from the copying of their rows."""
 
     _areas: tuple["weakref.ref[StagingArea]", ...] = ()
@@ -62,18 +60,14 @@ class Stageable(DopamineSurface):
         """What `sample`, or with a length `sample_sequences`, returns."""
         count = self._count(batch_size)
         leading = (count,) if length is None else (count, length)
-        fields = self._schema.recipe.fields(self._engine.ring)
-        elements: dict[str, Any] = {name: (leading + shape, dtype) for name, shape, dtype in fields}
+        prioritized = self._engine.sampler.priorities is not None
+        fields = self._schema.recipe.fields(self._engine.ring, leading, prioritized)
+        elements: dict[str, Any] = {name: (shape, dtype) for name, shape, dtype in fields}
         if self._schema.nested:
             state = self._schema.state_shape(*leading), self._schema.state_dtype()
             elements = self._schema.assemble(elements) | {"state": state, "next_state": state}
-        if length is not None:
-            elements.setdefault("mask", (leading, np.dtype(np.bool_)))
-        elif "sample_transition_batch" in self._overridden:
+        if length is None and "sample_transition_batch" in self._overridden:
             elements |= {name: rest for name, *rest in self.get_transition_elements(count)}
-        if self._engine.sampler.priorities is not None:
-            elements.setdefault("sampling_probabilities", (leading, np.dtype(np.float32)))
-            elements.setdefault("weights", ((count,), np.dtype(np.float32)))
         return [ReplayElement(name, *rest) for name, rest in elements.items()]
 
     def __getstate__(self) -> dict[str, Any]:

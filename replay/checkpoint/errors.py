@@ -58,6 +58,6 @@ def _also(not_found: Any) -> Any:
     class NotFoundError(MissingFileError, not_found):
         def __init__(self, path: str) -> None:
             super().__init__(path)
-            vars(self).update(vars(not_found(None, None, str(self))))
+            self.__dict__.update(vars(not_found(None, None, str(self))))
 
     return NotFoundError

@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -63,6 +63,6 @@ def decode(data: bytes | bytearray, offset: int = 0) -> tuple[np.ndarray, int]:
     start = offset + header.size
     if start + header.data_bytes > len(data):
         raise ValueError(f"it declares shape {header.shape}, but holds less")
-    order = "F" if header.fortran_order else "C"
-    array = np.ndarray(header.shape, header.dtype, data, start, order=order)  # type: ignore[call-overload]
+    order: Any = "F" if header.fortran_order else "C"
+    array = np.ndarray(header.shape, header.dtype, data, start, order=order)
     return array, start + header.data_bytes

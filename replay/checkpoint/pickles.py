@@ -108,7 +108,7 @@ class _Unpickler(pickle._Unpickler):
             self.stack[-1] = array.__reduce__()[2]
         elif type(target) not in (SavedSumTree, collections.OrderedDict, *self._classes.values()):
             raise pickle.UnpicklingError(f"it sets the state of a {type(target).__name__}")
-        pickle._Unpickler.dispatch[pickle.BUILD[0]](self)
+        pickle._Unpickler.load_build(self)  # type: ignore[attr-defined]
 
     dispatch[pickle.BUILD[0]] = _build
 

@@ -93,7 +93,7 @@ def describe(directory: Location, suffix: int | str) -> dict[str, Any]:
 
 
 def _per_row(
-    saved: Ours | Dopamines, item: str, layout: Layout, reduce: Callable[[np.ndarray], np.ndarray]
+    saved: Ours | Dopamines, item: str, layout: Layout, reduce: Callable[[Any], Any]
 ) -> np.ndarray:
     """One number for each slot, from its row `[R]`."""
     file: File = saved.column(item, layout)

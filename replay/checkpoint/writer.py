@@ -93,7 +93,7 @@ def _write(transaction: Transaction, item: str, parts: Parts) -> list[Member]:
 
 def _blob_parts(blobs: list[bytes], save_id: str, level: int) -> Iterator[tuple[bytes, Member]]:
     yield members.marked(b"", save_id)
-    for blob in map(memoryview, blobs):
+    for blob in blobs:
         for start in range(0, len(blob), members.RAW_BYTES):
             yield members.deflate(blob[start : start + members.RAW_BYTES], level)
 

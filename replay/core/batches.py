@@ -2,20 +2,21 @@
 
 import math
 import threading
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay.core.episodes import Episodes, Windows
 from replay.core.fields import Field
-from replay.core.gather import Gather, Move
+from replay.core.gather import NO_ROW, Gather, Move
 from replay.core.outputs import Outputs
 from replay.core.ring import Ring
+from replay.core.samplers import PrioritizedSampler, Sampler
 
 _MOST_KEPT = 16
 _MOST_BYTES_KEPT = 256 << 20
-_KERNEL_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQfdFD"))
+_BY_PRIORITY = ("sampling_probabilities", "weights")
 
 Arrays = dict[str, np.ndarray]
 
@@ -33,7 +34,8 @@ class Recipe(NamedTuple):
     """What a batch holds.
 
     Besides `elements`, there are always `reward` (summed over the window), `terminal`, `discount`,
-    `indices` and `keys`. An element of the same name takes their place.
+    `indices` and `keys`; for `[B, T]` batches a `mask`; and with priorities `weights` and
+    `sampling_probabilities`. An element of the same name takes their place.
     """
 
     elements: tuple[Element, ...]
@@ -41,20 +43,26 @@ class Recipe(NamedTuple):
     terminal_dtype: np.dtype
     stack_first: bool = False
 
-    def fields(self, ring: Ring) -> list[Field]:
-        """The arrays of a batch, without their leading axes."""
-        index = np.dtype(np.int32 if ring.capacity < 2**31 else np.int64)
-        return [
-            ring.fields[self.reward_column]._replace(name="reward"),
-            Field("terminal", (), self.terminal_dtype),
-            Field("discount", (), np.dtype(np.float32)),
-            Field("keys", (), np.dtype(np.int64)),
-            Field("indices", (), index),
-            *(
-                Field(name, self.shape_of(ring.fields[column], stack), ring.fields[column].dtype)
-                for name, column, _, stack in self.elements
-            ),
-        ]
+    def fields(self, ring: Ring, leading: tuple[int, ...], prioritized: bool) -> list[Field]:
+        """The arrays of a batch: those that are worked out, then the elements."""
+        scalars: dict[str, Any] = {
+            "terminal": self.terminal_dtype,
+            "discount": np.float32,
+            "keys": np.int64,
+        }
+        scalars["indices"] = np.int32 if ring.capacity < 2**31 else np.int64
+        if len(leading) == 2:
+            scalars["mask"] = np.bool_
+        reward = ring.fields[self.reward_column]
+        fields = [Field("reward", leading + reward.shape, reward.dtype)]
+        fields += [Field(name, leading, np.dtype(dtype)) for name, dtype in scalars.items()]
+        if prioritized:
+            fields.append(Field("sampling_probabilities", leading, np.dtype(np.float32)))
+            fields.append(Field("weights", leading[:1], np.dtype(np.float32)))
+        for name, column, _, stack in self.elements:
+            stored = ring.fields[column]
+            fields.append(Field(name, leading + self.shape_of(stored, stack), stored.dtype))
+        return fields
 
     def shape_of(self, field: Field, stack: int | None) -> tuple[int, ...]:
         if stack is None:
@@ -65,22 +73,18 @@ class Recipe(NamedTuple):
 class Batch:
     """A batch whose rows are chosen. Its stored values arrive when `fill` has run."""
 
-    def __init__(self, arrays: Arrays, windows: Windows, gather: Callable[[], None]) -> None:
-        self.arrays = arrays
-        self.windows = windows
-        self._gather: Callable[[], None] | None = gather
-        self._lock = threading.Lock()
+    __slots__ = ("_lock", "_space", "arrays", "filled", "windows")
 
-    @property
-    def filled(self) -> bool:
-        return self._gather is None
+    def __init__(self, arrays: Arrays, space: "_Workspace") -> None:
+        self.arrays, self.windows, self.filled = arrays, space.windows, False
+        self._space, self._lock = space, threading.Lock()
 
     def fill(self) -> Arrays:
         """Moves the bytes, once. Any thread may call it, and waits while another one is at it."""
         with self._lock:
-            if self._gather is not None:
-                self._gather()
-                self._gather = None
+            if not self.filled:
+                self._space.gather.run()
+                self.filled = True
         return self.arrays
 
 
@@ -91,76 +95,80 @@ class Planner:
         self,
         ring: Ring,
         episodes: Episodes,
+        sampler: Sampler,
         recipe: Recipe,
         leading: tuple[int, ...],
-        blanks: Sequence[Field] = (),
     ) -> None:
-        """`blanks` are further arrays, with their whole shapes, that the caller will fill."""
-        self._ring, self._episodes, self._recipe = ring, episodes, recipe
-        self._count = math.prod(leading)
-        fields = [field._replace(shape=leading + field.shape) for field in recipe.fields(ring)]
-        self._fields = [*fields, *blanks]
+        self._parts, self._sampler = (ring, episodes, recipe), sampler
+        self._fields = recipe.fields(ring, leading, sampler.priorities is not None)
         self._names = [field.name for field in self._fields]
+        self._shape = (math.prod(leading),)
         self._kept: list[_Workspace] = []
-        rewards = ring.columns[recipe.reward_column].rows
-        in_place = isinstance(rewards, np.ndarray) and rewards.dtype in _KERNEL_DTYPES
-        self._rewards = rewards.reshape(len(rewards), -1) if in_place else None
 
     def plan(self, slots: np.ndarray, literal: bool = False) -> Batch:
-        space = self._workspace()
-        self._episodes.locate(slots, space.windows, literal)
-        if space.terminals is not space.windows.terminals:
-            space.terminals[:] = space.windows.terminals
-        if self._rewards is not None:
-            self._episodes.sum_rewards(self._rewards, space.windows, space.rewards)
-        else:
-            rewards = self._ring.columns[self._recipe.reward_column].rows
-            self._episodes.sum_copied_rewards(rewards, space.windows, space.rewards)
-        views = dict(zip(self._names, map(np.ndarray.view, space.outputs.arrays), strict=True))
-        return Batch(views, space.windows, space.fill)
-
-    def _workspace(self) -> "_Workspace":
+        """The batch that starts at `slots`, which are flat and in range, or `NO_ROW`."""
+        assert slots.shape == self._shape
         for space in self._kept:
             if space.outputs.is_free():
-                return space
-        space = _Workspace(self._ring, self._recipe, self._fields, self._count, self._episodes)
+                break
+        else:
+            space = self._new_workspace()
+        space.locate(slots, literal)
+        space.sum_rewards()
+        if space.terminals is not None:
+            space.terminals[:] = space.windows.terminals
+        if space.mask is not None:
+            np.not_equal(slots, NO_ROW, out=space.mask)
+        if isinstance(self._sampler, PrioritizedSampler):
+            self._sampler.describe(slots, *space.by_priority)
+        views = map(np.ndarray.view, space.outputs.arrays)
+        return Batch(dict(zip(self._names, views)), space)  # noqa: B905 (strict costs time)
+
+    def _new_workspace(self) -> "_Workspace":
+        space = _Workspace(*self._parts, self._fields, *self._shape)
+        space.outputs.seal()
         room = min(_MOST_KEPT, _MOST_BYTES_KEPT // max(1, space.outputs.nbytes))
         self._kept = [space, *self._kept][:room]
         return space
 
 
 class _Workspace:
-    """The outputs of one batch, with the grids and the moves that fill them."""
+    """The outputs of one batch, with the grids and the kernels that fill them."""
 
     def __init__(
-        self, ring: Ring, recipe: Recipe, fields: Sequence[Field], count: int, episodes: Episodes
+        self, ring: Ring, episodes: Episodes, recipe: Recipe, fields: Sequence[Field], count: int
     ) -> None:
         self.outputs = Outputs(fields)
-        rewards, terminals, discounts, keys, indices, *copied = self.outputs.arrays
-        self.rewards = rewards.reshape(count, -1)
-        self.terminals = flags = terminals.reshape(-1)
-        if terminals.dtype.char in "?bB":
-            self.terminals = flags = flags.view(np.bool_)
-        else:
-            flags = np.empty(count, np.bool_)
-        grids = np.empty((2, count, episodes.stack_size), np.int64)
-        flat = (array.reshape(-1) for array in (discounts, keys, indices))
-        self.windows = Windows(grids, np.empty(count, np.int64), flags, *flat)
-        self._columns = dict(ring.columns)  # The gather holds only their addresses.
-        self._gather = Gather(
-            [
-                Move(
-                    ring.columns[element.column].source(),
-                    ring.fields[element.column],
-                    grids[int(element.next)],
-                    element.stack or 1,
-                    out,
-                    interleaved=not recipe.stack_first,
-                )
-                for element, out in zip(recipe.elements, copied, strict=False)
-            ]
+        split = len(fields) - len(recipe.elements)
+        flat = {
+            field.name: a.reshape(-1)
+            for field, a in zip(fields[:split], self.outputs.arrays, strict=False)
+        }
+        self.mask = flat.get("mask")
+        self.by_priority = [flat[name] for name in _BY_PRIORITY if name in flat]
+        in_place = flat["terminal"].dtype.char in "?bB"
+        self.terminals = None if in_place else flat["terminal"]
+        self.windows = Windows(
+            np.empty((2, count, episodes.stack_size), np.int64),
+            np.empty(count, np.int64),
+            flat["terminal"].view(np.bool_) if in_place else np.empty(count, np.bool_),
+            *(flat[name] for name in ("discount", "keys", "indices")),
         )
-        self.outputs.seal()
+        self.locate = episodes.locator(self.windows)
+        rewards, sums = ring.columns[recipe.reward_column].rows, flat["reward"].reshape(count, -1)
+        self.sum_rewards = episodes.reward_summer(rewards, self.windows, sums)
+        self._columns = dict(ring.columns)  # The gather holds only their addresses.
+        self.gather = Gather(self._moves(ring, recipe, self.outputs.arrays[split:]))
 
-    def fill(self) -> None:
-        self._gather.run()
+    def _moves(self, ring: Ring, recipe: Recipe, outs: list[np.ndarray]) -> list[Move]:
+        return [
+            Move(
+                ring.columns[element.column].source(),
+                ring.fields[element.column],
+                self.windows.grids[int(element.next)],
+                element.stack or 1,
+                out,
+                interleaved=not recipe.stack_first,
+            )
+            for element, out in zip(recipe.elements, outs, strict=True)
+        ]

@@ -8,8 +8,7 @@ import numpy as np
 
 from replay.core.batches import Batch, Planner, Recipe
 from replay.core.columns import MemoryColumn
-from replay.core.episodes import START, Episodes
-from replay.core.fields import Field
+from replay.core.episodes import Episodes
 from replay.core.ring import Ring
 from replay.core.samplers import Sampler
 
@@ -41,11 +40,15 @@ class Engine:
 
     def _start(self) -> None:
         self.lock = threading.RLock()
-        self._rows = list(enumerate(column.rows for column in self.ring.columns.values()))
+        self._find_rows()
         self._zeros = [np.zeros((), field.dtype) for field in self.ring.fields.values()]
         self._planners: dict[Hashable, Planner] = {}
         self._pinned: list[tuple[int, Batch]] = []
         self._deadline = _NEVER  # Up to this time on the clock, no pinned row is overwritten.
+
+    def _find_rows(self) -> None:
+        self._rows = [column.rows for column in self.ring.columns.values()]
+        self._items = list(enumerate(map(_for_single_items, self._rows)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k != "lock" and not k.startswith("_")}
@@ -65,21 +68,16 @@ class Engine:
         with self.lock:
             if not self.overwrite:
                 self.require_room(stream, self.rows_needed(stream, 1))
-            if not self.episodes.is_open(stream):
-                flags |= START
-                for _ in range(self.padding):
-                    self._write(stream, self._zeros, 0, 0.0)
-            self._write(stream, values, flags, priority)
-
-    def _write(self, stream: int, values: Sequence[Any], flags: int, priority: float) -> None:
-        self.clock += 1
-        if self.clock > self._deadline:
-            self._fill_pinned(self.clock)
-        slot = self.episodes.append(stream, flags)
-        for column, rows in self._rows:
-            rows[slot] = values[column]
-        if self.sampler.priorities is not None:
-            self.sampler.priorities.set(slot, priority)
+            self.clock += 1
+            if self.clock > self._deadline:
+                self._fill_pinned(self.clock)
+            slot = self.episodes.extend(stream, flags)
+            if slot < 0:
+                slot = self._claim(np.array([stream]), np.array([flags], np.uint8)).item()
+            for column, items in self._items:
+                items[slot] = values[column]
+            if self.sampler.priorities is not None:
+                self.sampler.priorities.set(slot, priority)
 
     def add_many(
         self,
@@ -93,19 +91,23 @@ class Engine:
             if not self.overwrite:
                 for stream in streams.tolist():
                     self.require_room(stream, self.rows_needed(stream, 1))
-            self.clock += self.padding + 1
-            if self.clock > self._deadline:
-                self._fill_pinned(self.clock)
-            slots, padding = self.episodes.append_many(streams, flags, self.padding)
-            if len(padding):
-                self._write_many(padding, self._zeros, np.zeros(len(padding)))
-            self._write_many(slots, values, priorities)
+            self._write_many(self._claim(streams, flags), values, priorities)
+
+    def _claim(self, streams: np.ndarray, flags: np.ndarray) -> np.ndarray:
+        """The next slot of each stream, after padding for those that start an episode."""
+        self.clock += self.padding + 1
+        if self.clock > self._deadline:
+            self._fill_pinned(self.clock)
+        slots, padding = self.episodes.append(streams, flags, self.padding)
+        if len(padding):
+            self._write_many(padding, self._zeros, np.zeros(len(padding)))
+        return slots
 
     def _write_many(
         self, slots: np.ndarray, values: Sequence[np.ndarray], priorities: np.ndarray | None
     ) -> None:
-        for column, rows in self._rows:
-            rows[slots] = values[column]
+        for rows, value in zip(self._rows, values, strict=True):
+            rows[slots] = value
         if self.sampler.priorities is not None and priorities is not None:
             self.sampler.priorities.set_many(slots, priorities)
 
@@ -127,16 +129,14 @@ class Engine:
                 "left. It was built not to overwrite old rows (use_cyclic_buffer=False)."
             )
 
-    def planner(
-        self, recipe: Recipe, leading: tuple[int, ...], blanks: tuple[Field, ...] = ()
-    ) -> Planner:
+    def planner(self, recipe: Recipe, leading: tuple[int, ...]) -> Planner:
         """The planner for batches of this kind. The latest few keep their arrays for reuse."""
-        key = id(recipe), leading, blanks  # The planner keeps the recipe, and so its id, alive.
+        key = id(recipe), leading  # The planner keeps the recipe, and so its id, alive.
         planner = self._planners.get(key)
         if planner is None:
             if len(self._planners) >= _MOST_PLANNERS:
                 del self._planners[next(iter(self._planners))]
-            planner = Planner(self.ring, self.episodes, recipe, leading, blanks)
+            planner = Planner(self.ring, self.episodes, self.sampler, recipe, leading)
             self._planners[key] = planner
         return planner
 
@@ -175,7 +175,7 @@ class Engine:
                 self.ring.columns[name] = MemoryColumn(
                     np.require(rows, requirements=["C", "A", "W"])
                 )
-                self._rows = list(enumerate(column.rows for column in self.ring.columns.values()))
+                self._find_rows()
                 self._planners.clear()
             else:
                 column.rows[:] = rows[: self.ring.capacity]
@@ -186,3 +186,9 @@ class Engine:
             self._planners.clear()
             for column in self.ring.columns.values():
                 column.close()
+
+
+def _for_single_items(rows: Any) -> Any:
+    """A memoryview, where there can be one: it stores a number in a third of numpy's time."""
+    plain = isinstance(rows, np.ndarray) and rows.ndim == 1 and rows.dtype.char in "?bhilqBHILQfd"
+    return rows.data if plain else rows

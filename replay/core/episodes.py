@@ -5,18 +5,23 @@ stream, by a step or the final row of the same episode. Padding rows have no fla
 here needs them to exist.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay.core.gather import NO_ROW
-from replay.core.jit import inlined, kernel
+from replay.core.jit import inlined, kernel, prefetch
 from replay.core.ring import Ring
 
 STEP = 1  # An action was taken on this row's observation.
 FINAL = 2  # An episode's last observation; no action was taken on it.
 TERMINAL = 4  # With STEP: the action ended the episode for good.
 START = 8  # The episode's first row.
+_GOING = STEP | TERMINAL  # Of these, a row whose episode goes on has only STEP.
+
+_KERNEL_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQfdFD"))
 
 
 class Windows(NamedTuple):
@@ -64,7 +69,7 @@ class Episodes:
         """Whether the stream's next row continues an episode."""
         size = self._ring.stream_capacity
         newest = stream * size + (self._counts[stream] - 1) % size
-        return self._flags[newest] & (STEP | TERMINAL) == STEP
+        return self._flags[newest] & _GOING == STEP
 
     def cut(self, stream: int) -> None:
         """Closes an open episode by making its last step the final row."""
@@ -73,16 +78,19 @@ class Episodes:
             self._flags[slot] = FINAL | self._flags[slot] & START
             self.steps -= 1
 
-    def append(self, stream: int, flags: int) -> int:
-        """Claims the stream's next slot for a row with these flags."""
-        size, count = self._ring.stream_capacity, self._counts[stream]
-        slot = stream * size + count % size
-        self.steps += (flags & STEP) - (self._flags[slot] & STEP)
-        self._flags[slot] = flags
+    def extend(self, stream: int, flags: int) -> int:
+        """`append` for one row of an open episode. If none is open it returns -1 instead."""
+        size, count, known = self._ring.stream_capacity, self._counts[stream], self._flags
+        first = stream * size
+        if known[first + (count - 1) % size] & _GOING != STEP:
+            return -1
+        slot = first + count % size
+        self.steps += (flags & STEP) - (known[slot] & STEP)
+        known[slot] = flags
         self._counts[stream] = count + 1
         return slot
 
-    def append_many(
+    def append(
         self, streams: np.ndarray, flags: np.ndarray, padding: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Claims a row in each stream. Returns their slots, and those of the padding before."""
@@ -104,25 +112,25 @@ class Episodes:
         )  # fmt: skip
         return result
 
-    def locate(self, slots: np.ndarray, out: Windows, literal: bool = False) -> None:
-        """Fills `out` for these start slots; `NO_ROW` gives zeros.
+    def locator(self, out: Windows) -> Callable[[np.ndarray, bool], None]:
+        """A function of (start slots, literal) that fills `out`. `NO_ROW` gives zeros.
 
-        A `literal` stack or window is simply the neighbouring slots, whatever they hold, and so
-        is that of a slot that is not sampleable.
+        A literal stack or window is simply the neighbouring slots, whatever they hold, and so is
+        that of a slot that is not sampleable.
         """
         ring = self._ring
-        _locate(
-            self.flags, ring.counts, ring.key_offsets, ring.stream_capacity, self.powers,
-            slots, literal, *out,
-        )  # fmt: skip
+        state = self.flags, ring.counts, ring.key_offsets, ring.stream_capacity, self.powers
+        return functools.partial(_locate, *state, *out)
 
-    def sum_rewards(self, rewards: np.ndarray, windows: Windows, out: np.ndarray) -> None:
-        """Fills `out` `[N, R]` with each window's discounted sum of `rewards` `[capacity, R]`."""
-        size = self._ring.stream_capacity
-        _sum_rewards(rewards, size, self.powers, windows.indices, windows.lengths, out)
+    def reward_summer(self, rewards: Any, windows: Windows, out: np.ndarray) -> Callable[[], None]:
+        """A function that fills `out` `[N, R]` with each window's discounted sum of `rewards`."""
+        if not isinstance(rewards, np.ndarray) or rewards.dtype not in _KERNEL_DTYPES:
+            return functools.partial(self._sum_copied_rewards, rewards, windows, out)
+        column = rewards.reshape(len(rewards), -1), self._ring.stream_capacity, self.powers
+        return functools.partial(_sum_rewards, *column, windows.indices, windows.lengths, out)
 
-    def sum_copied_rewards(self, rewards: Any, windows: Windows, out: np.ndarray) -> None:
-        """`sum_rewards` for a column that a kernel cannot read: compressed, or of float16."""
+    def _sum_copied_rewards(self, rewards: Any, windows: Windows, out: np.ndarray) -> None:
+        """For a column that a kernel cannot read: compressed, or of float16."""
         size, starts = self._ring.stream_capacity, windows.indices.clip(0)[:, None]
         slots = starts // size * size + (starts + np.arange(self.horizon)) % size  # [N, n]
         copy = rewards[slots].reshape(slots.size, out.shape[1])
@@ -191,6 +199,8 @@ def _sampleable(
     slots: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    for slot in slots:
+        prefetch(np.int64(flags.ctypes.data) + slot)
     for i, slot in enumerate(slots):
         out[i] = False
         if 0 <= slot < size * len(counts):
@@ -206,14 +216,14 @@ def _locate(
     key_offsets: np.ndarray,
     size: int,
     powers: np.ndarray,
-    slots: np.ndarray,
-    literal: bool,
     grids: np.ndarray,
     lengths: np.ndarray,
     terminals: np.ndarray,
     discounts: np.ndarray,
     keys: np.ndarray,
     indices: np.ndarray,
+    slots: np.ndarray,
+    literal: bool,
 ) -> None:
     stack, horizon = grids.shape[2], len(powers) - 1
     for i, slot in enumerate(slots):
@@ -252,6 +262,8 @@ def _sum_rewards(
     lengths: np.ndarray,
     out: np.ndarray,
 ) -> None:
+    for slot in slots:
+        prefetch(np.int64(rewards.ctypes.data) + slot * rewards.strides[0])
     for i in range(len(slots)):
         slot = np.int64(slots[i])
         first = slot // size * size if lengths[i] > 1 else 0
@@ -293,7 +305,7 @@ def _append(
     used, gained = len(streams), 0
     for i, stream in enumerate(streams):
         first, row = stream * size, new_flags[i]
-        if flags[first + (counts[stream] - 1) % size] & (STEP | TERMINAL) != STEP:
+        if flags[first + (counts[stream] - 1) % size] & _GOING != STEP:
             row |= START
             for _ in range(padding):
                 slot = slots[used] = first + counts[stream] % size

@@ -156,7 +156,7 @@ def _integer_checker(dtype: np.dtype, slow: Check) -> Check:
     low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
     def check(value: Any) -> Any:
-        if type(value) is int and low <= value <= high:
+        if value is False or (type(value) is int and low <= value <= high):
             return value
         if type(value) in _WHOLE and low <= (number := int(value)) <= high:
             return number

@@ -86,7 +86,9 @@ def weave(context: Any, target: Any, sources: Any, offset: Any, dtype: Any) -> A
             return builder.shuffle_vector(left, right, mask)
 
         line = ir.VectorType(context.get_value_type(dtype.dtype), lanes).as_pointer()
-        starts = (builder.add(at, arguments[2]) for at in cgutils.unpack_tuple(builder, arguments[1]))
+        starts = (
+            builder.add(at, arguments[2]) for at in cgutils.unpack_tuple(builder, arguments[1])
+        )
         parts = [builder.load(builder.inttoptr(start, line), align=1) for start in starts]
         while len(parts) > 2:  # Joins them in pairs; a shuffle takes two vectors of one length.
             parts += parts[-1:] * (len(parts) % 2)

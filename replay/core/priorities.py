@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from replay.core.jit import kernel
 from replay.core.sum_tree import Tree
 
 _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
@@ -53,8 +54,7 @@ class Priorities:
         if array.shape != shape:
             raise ValueError(f"arg has shape {array.shape}, expected {shape}")
         array = array.astype(np.float64).reshape(-1)
-        if array.size and not (array.min() >= 0 and array.max() <= self._limit):
-            entry = int(np.argmin((array >= 0) & (array <= self._limit)))
+        if (entry := _first_bad(array, self._limit)) >= 0:
             rule = "nonnegative" if array[entry] < 0 else f"finite, and at most {self._limit:.3g}"
             where = f" at entry {entry}" if shape else ""
             raise ValueError(f"Sum tree values should be {rule}. Got {array[entry]}{where}")
@@ -62,27 +62,53 @@ class Priorities:
 
     def set(self, slot: int, value: float) -> None:
         """Sets one checked priority."""
+        self.masses.set(slot, _mass(value, self.alpha))
         if self._raw is not self.masses:
-            self.set_many(np.array([slot]), np.array([value]))
-            return
-        self.masses.set(slot, value)
-        self.largest_seen = max(self.largest_seen, value)
+            self._raw.leaves[slot] = value
+            self._raw_sums_stale = True
+        if value > self.largest_seen:
+            self.largest_seen = value
 
     def set_many(self, slots: np.ndarray, values: np.ndarray) -> None:
         """Sets checked priorities. The last duplicate wins."""
-        self.masses.set_many(slots, self._mass(values))
-        if self._raw is not self.masses:
-            self._raw.leaves[slots] = values
-            self._raw_sums_stale = True
-        self.largest_seen = float(values.max(initial=self.largest_seen))
+        masses = np.empty(len(values))
+        largest = _assign(self._raw.leaves, slots, values, self.alpha, masses)
+        self.masses.set_many(slots, masses)
+        self._raw_sums_stale = self._raw is not self.masses
+        self.largest_seen = max(self.largest_seen, largest)
 
     def rebuild(self) -> None:
         if self._raw is not self.masses:
-            self.masses.leaves[:] = self._mass(self._raw.leaves)
+            _masses(self._raw.leaves, self.alpha, self.masses.leaves)
             self._raw_sums_stale = True
         self.masses.rebuild()
 
-    def _mass(self, values: np.ndarray) -> np.ndarray:
-        if self.alpha == 0:  # 0 ** 0 is 1, but a row of priority 0 is never drawn.
-            return np.sign(values)
-        return values if self.alpha == 1 else values**self.alpha
+
+@kernel
+def _mass(priority: float, alpha: float) -> float:
+    """Every mass comes from here, so one that a load works out again has the very same bits."""
+    return priority if priority == 0 or alpha == 1 else priority**alpha
+
+
+@kernel
+def _masses(priorities: np.ndarray, alpha: float, out: np.ndarray) -> None:
+    for i, priority in enumerate(priorities):
+        out[i] = _mass(priority, alpha)
+
+
+@kernel
+def _assign(
+    raw: np.ndarray, slots: np.ndarray, values: np.ndarray, alpha: float, masses: np.ndarray
+) -> float:
+    largest = 0.0
+    for i, value in enumerate(values):
+        raw[slots[i]], masses[i], largest = value, _mass(value, alpha), max(largest, value)
+    return largest
+
+
+@kernel
+def _first_bad(values: np.ndarray, limit: float) -> int:
+    for i, value in enumerate(values):
+        if not 0 <= value <= limit:
+            return i
+    return -1

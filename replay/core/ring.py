@@ -12,6 +12,7 @@ import numpy as np
 
 from replay.core.columns import Column
 from replay.core.fields import Field
+from replay.core.jit import kernel
 
 
 class Span(NamedTuple):
@@ -50,20 +51,37 @@ class Ring:
         """The slot that a stream wrote last."""
         return stream * self.stream_capacity + (self.counts.item(stream) - 1) % self.stream_capacity
 
-    def slots_of(self, keys: np.ndarray) -> np.ndarray:
-        """The slot of each key, or -1 where its row is gone."""
-        streams = keys % self.num_streams
-        positions = keys // self.num_streams - self.key_offsets[streams]
-        ages = self.counts[streams] - positions
-        alive = (positions >= 0) & (ages > 0) & (ages <= self.stream_capacity)
-        slots = streams * self.stream_capacity + positions % self.stream_capacity
-        return np.where(alive, slots, -1)
+    def slots_of(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
+        """The slot of each key, or -1 where its row is gone; and how many those are."""
+        slots = np.empty(len(keys), np.int64)
+        return slots, _slots_of(self.counts, self.key_offsets, self.stream_capacity, keys, slots)
 
     def writes_before_loss(self, slots: np.ndarray) -> int:
         """How many rows any stream may add before one of `slots` is overwritten."""
-        slots = slots[slots >= 0]
-        distances = (slots - self.counts[slots // self.stream_capacity]) % self.stream_capacity
-        return int(distances.min(initial=self.stream_capacity))
+        return _writes_before_loss(self.counts, self.stream_capacity, slots.reshape(-1))
+
+
+@kernel
+def _slots_of(
+    counts: np.ndarray, offsets: np.ndarray, size: int, keys: np.ndarray, slots: np.ndarray
+) -> int:
+    gone = 0
+    for i, key in enumerate(keys):
+        stream = key % len(counts)
+        position = key // len(counts) - offsets[stream]
+        alive = max(0, counts[stream] - size) <= position < counts[stream]
+        slots[i] = stream * size + position % size if alive else -1
+        gone += not alive
+    return gone
+
+
+@kernel
+def _writes_before_loss(counts: np.ndarray, size: int, slots: np.ndarray) -> int:
+    fewest = size
+    for slot in slots:
+        if slot >= 0:
+            fewest = min(fewest, (slot - counts[slot // size]) % size)
+    return fewest
 
 
 def written_slots(counts: np.ndarray, stream_capacity: int) -> list[range]:

@@ -34,24 +34,24 @@ class UniformSampler:
         self.generator = generator
 
     def draw(self, count: int, rule: Rule) -> np.ndarray:
-        ring = self._ring
+        ring, (accepts, (oldest, newest), limit) = self._ring, rule
         found, tried, size = _NONE, 0, count + count // 4 + 4
         while True:
             slots = np.empty(size, np.int64)
             fractions = self.generator.random(size)
-            choices = _spread(ring.counts, ring.stream_capacity, *rule.margins, fractions, slots)
+            choices = _spread(ring.counts, ring.stream_capacity, oldest, newest, fractions, slots)
             if not choices:
                 return found
-            accepted = rule.accepts(slots)
-            if rule.max_rejections is not None and tried - len(found) + size >= rule.max_rejections:
-                accepted &= np.cumsum(~accepted) + tried - len(found) < rule.max_rejections
+            accepted = accepts(slots)
+            if limit is not None and tried - len(found) + size >= limit:
+                accepted &= np.cumsum(~accepted) + tried - len(found) < limit
             found = np.concatenate((found, slots[accepted])) if tried else slots[accepted]
             tried += size
             if len(found) >= count:
                 return found[:count]
-            if rule.max_rejections is not None and tried - len(found) >= rule.max_rejections:
+            if limit is not None and tried - len(found) >= limit:
                 return found
-            if rule.max_rejections is None and tried >= choices:
+            if limit is None and tried >= choices:
                 return self._draw_from_list(count, rule)
             size *= 2
 
@@ -67,15 +67,18 @@ class PrioritizedSampler:
 
     def __init__(self, priorities: Priorities, generator: np.random.Generator) -> None:
         self.priorities = priorities
+        self.beta = 0.5
         self.generator = generator
 
     def draw(self, count: int, rule: Rule) -> np.ndarray:
         tree = self.priorities.masses
         if tree.total == 0:
             return _NONE
-        slots = tree.find((np.arange(count) + self.generator.random(count)) / count)
+        slots = tree.find(self.generator.random(count), stratified=True)
         accepted = rule.accepts(slots)
-        return slots if accepted.all() else self._redraw(slots, np.flatnonzero(~accepted), rule)
+        if np.count_nonzero(accepted) == count:
+            return slots
+        return self._redraw(slots, np.flatnonzero(~accepted), rule)
 
     def _redraw(self, slots: np.ndarray, rejected: np.ndarray, rule: Rule) -> np.ndarray:
         """Hides each rejected slot until the batch is whole, so its mass cannot stall the draw."""
@@ -94,13 +97,15 @@ class PrioritizedSampler:
             for leaves, masses in hidden:
                 tree.set_many(leaves, masses)
 
-    def weights(self, slots: np.ndarray, beta: float) -> np.ndarray:
-        """Importance weights `(q_min / q) ** beta`, where q_min is the smallest mass of `slots`."""
-        masses = self.priorities.masses.leaves[slots]
-        smallest = masses.min()
-        if smallest == 0:  # Only a caller's own choice of slots can hold a mass of zero.
-            return (masses == 0) ** beta
-        return (smallest / masses) ** beta
+    def describe(self, slots: np.ndarray, raw: np.ndarray, weights: np.ndarray) -> None:
+        """Fills in the slots' raw priorities, and a weight for each equal run of them.
+
+        A weight is `(q_min / q) ** beta`: q is the mass of the run's first slot, and q_min the
+        smallest such mass in the batch.
+        """
+        ratios = np.empty(len(weights))
+        _describe(self.priorities.raw, self.priorities.masses.leaves, slots, raw, ratios)
+        weights[:] = ratios**self.beta
 
 
 Sampler = UniformSampler | PrioritizedSampler
@@ -131,3 +136,20 @@ def _spread(
                 low, high = (middle + 1, high) if ends[middle] <= choice else (low, middle)
             out[i] = low * size + (counts[low] - newest - (ends[low] - choice)) % size
     return total
+
+
+@kernel
+def _describe(
+    priorities: np.ndarray,
+    masses: np.ndarray,
+    slots: np.ndarray,
+    raw: np.ndarray,
+    ratios: np.ndarray,
+) -> None:
+    for i, slot in enumerate(slots):
+        raw[i] = priorities[slot] if slot >= 0 else 0
+    for i in range(len(ratios)):
+        ratios[i] = masses[slots[i * (len(slots) // len(ratios))]]
+    smallest = ratios.min()
+    for i, mass in enumerate(ratios):  # Only a caller's own choice of slots can have no mass.
+        ratios[i] = smallest / mass if mass else 1

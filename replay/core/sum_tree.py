@@ -41,10 +41,13 @@ class Tree:
         for parents, children in zip(levels[-2::-1], levels[::-1], strict=False):
             np.add(children[::2], children[1::2], out=parents)
 
-    def find(self, fractions: np.ndarray) -> np.ndarray:
-        """The leaf at each fraction of the total. While that is positive, never a leaf of zero."""
+    def find(self, fractions: np.ndarray, stratified: bool = False) -> np.ndarray:
+        """The leaf at each fraction of the total, or of its own equal part of it if `stratified`.
+
+        While the total is positive, no leaf of zero is found. `fractions` is overwritten.
+        """
         leaves = np.empty(len(fractions), np.int64)
-        _find(self._heap, fractions * self.total, leaves)
+        _find(self._heap, fractions, stratified, leaves)
         return leaves
 
 
@@ -71,10 +74,12 @@ def _set_many(heap: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
 
 
 @kernel
-def _find(heap: np.ndarray, targets: np.ndarray, nodes: np.ndarray) -> None:
+def _find(heap: np.ndarray, targets: np.ndarray, stratified: bool, nodes: np.ndarray) -> None:
     # The whole batch descends a level at a time, without branches, so that cache misses overlap.
     width = len(heap) // 2
-    nodes[:] = 1
+    for i, fraction in enumerate(targets):
+        nodes[i] = 1
+        targets[i] = ((i + fraction) / len(targets) if stratified else fraction) * heap[1]
     level = 1
     while level < width:
         for i in range(len(nodes)):
