@@ -5,12 +5,13 @@ import functools
 from collections.abc import Sequence
 
 from agents import console
-from agents.commands import evaluate, export, inspect, plot, train, verify
+from agents.commands import collect, evaluate, export, inspect, plot, train, verify
 
 # Each module has `add_arguments(parser)` and `run(arguments)`, and a docstring for the help.
 _COMMANDS = {
     "train": train,
     "evaluate": evaluate,
+    "collect": collect,
     "export": export,
     "plot": plot,
     "inspect": inspect,

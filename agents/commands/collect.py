@@ -1,0 +1,64 @@
+"""Play a run's agent into a replay checkpoint, or into TFRecords."""
+
+import argparse
+from pathlib import Path
+
+from agents import checks, console
+from agents.commands import common
+from agents.runs.directory import RunDirectory
+
+_RECORD_SUFFIXES = (".tfrecord", ".tfrecords")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_trained_agent_arguments(parser, default_weights="latest")
+    parser.add_argument("--steps", type=int, required=True, metavar="N", help="actions to take")
+    parser.add_argument(
+        "--out",
+        required=True,
+        metavar="PATH",
+        help="a .tfrecord file, or else a directory for replay checkpoint 0",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
+    parser.add_argument(
+        "--epsilon", type=float, help="the chance of a random action (default: as in evaluation)"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace what is at PATH")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    checks.positive(steps=arguments.steps)
+    checks.at_least(0, seed=arguments.seed)
+    checks.fraction(epsilon=arguments.epsilon)
+    as_records = Path(arguments.out).suffix.lower() in _RECORD_SUFFIXES
+    path = _output(arguments.out, as_records, arguments.overwrite)
+    directory = RunDirectory(arguments.run)
+    weights, source = directory.read_weights(arguments.weights)
+    console.load_tensorflow()
+    import numpy as np
+
+    from agents import collect, trained
+
+    np.random.seed(arguments.seed)
+    player = trained.load(directory, weights, arguments.gin_bindings, arguments.allow_imports)
+    with collect.Collection(player, arguments.steps, arguments.seed, arguments.epsilon) as playing:
+        (playing.write_records if as_records else playing.write_checkpoint)(path)
+    episodes, mean = playing.episodes.result(), playing.mean_return()
+    outcome = "" if mean is None else f", mean return {mean:.1f}"
+    print(
+        f"Wrote {arguments.steps:,} steps of the {source} to {path}: {episodes} episodes{outcome}"
+    )
+
+
+def _output(name: str, as_records: bool, overwrite: bool) -> Path:
+    """Checks, before any work is done, that the result can go there."""
+    from replay.checkpoint import list_checkpoints
+
+    path = common.output_path(name, [Path(name).suffix.lower()])
+    if path.exists() and path.is_dir() == as_records:
+        raise ValueError(
+            f"{name} must be either a file that ends in .tfrecord, or a directory that does not."
+        )
+    if not overwrite and (path.exists() if as_records else list_checkpoints(path)):
+        raise FileExistsError(f"{name} already holds data. Pass --overwrite to replace it.")
+    return path

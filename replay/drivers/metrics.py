@@ -1,0 +1,124 @@
+"""Observers that count steps and episodes, and average over the latest episodes."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from replay.core.fields import whole_number
+from replay.drivers.bridge import is_tracing, on_host, tensorflow, untraced
+from replay.drivers.observers import RowObserver
+from replay.drivers.structure import flatten, map_structure, pack
+from replay.drivers.time_steps import FIRST, LAST
+from replay.drivers.trajectories import Trajectory
+
+
+class _Metric(RowObserver):
+    """Both methods are ops inside a `tf.function`, so each call of it sees the present value."""
+
+    @untraced
+    def result(self) -> Any:
+        """The value so far: a numpy number, or a tensor inside a `tf.function`."""
+        if is_tracing():
+            return on_host(self._value, (), self._value_spec())
+        return self._value()
+
+    @untraced
+    def reset(self) -> None:
+        """Starts again from zero."""
+        on_host(self._clear, ())
+
+    def _value_spec(self) -> Any:
+        tf = tensorflow()
+        return map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), self._value())
+
+    def _value(self) -> Any:
+        raise NotImplementedError
+
+    def _clear(self) -> None:
+        raise NotImplementedError
+
+
+class _Counter(_Metric):
+    _count = 0
+
+    def _value(self) -> np.int64:
+        return np.int64(self._count)
+
+    def _clear(self) -> None:
+        self._count = 0
+
+
+class EnvironmentSteps(_Counter):
+    """Counts the rows that are not boundary rows."""
+
+    def _observe(self, row: Trajectory) -> None:
+        self._count += int(np.count_nonzero(row.step_type != LAST))
+
+
+class NumberOfEpisodes(_Counter):
+    """Counts the boundary rows."""
+
+    def _observe(self, row: Trajectory) -> None:
+        self._count += int(np.count_nonzero(row.step_type == LAST))
+
+
+class _EpisodeAverage(_Metric):
+    """The mean of a sum over each episode that was seen from its first step to its last."""
+
+    def __init__(self, buffer_size: int = 10, batch_size: int | None = None) -> None:
+        """It averages the latest `buffer_size` episodes. The first row tells the `batch_size`."""
+        self._finished: collections.deque[list[np.ndarray]] = collections.deque(
+            maxlen=whole_number("buffer_size", buffer_size)
+        )
+        self._lanes = None if batch_size is None else whole_number("batch_size", batch_size)
+        self._zero: Any = np.float32(0)  # In the form of one lane's term.
+        self._sums: list[np.ndarray] = []  # For each leaf, [B, ...]
+        self._whole = np.zeros(0, bool)  # Whose episode was seen from its start.
+
+    def _terms(self, row: Trajectory) -> Any:
+        raise NotImplementedError
+
+    def _observe(self, row: Trajectory) -> None:
+        terms, first = self._terms(row), np.reshape(row.step_type == FIRST, -1)
+        if not self._sums:
+            self._start(terms, np.ndim(row.step_type), self._lanes or len(first))
+        if len(first) != len(self._whole):
+            raise ValueError(
+                f"{type(self).__name__} follows {len(self._whole)} lanes, got {len(first)}."
+            )
+        self._whole |= first
+        for sums, term in zip(self._sums, flatten(terms), strict=True):
+            sums[first] = 0
+            sums += term
+        for lane in np.flatnonzero(self._whole & (row.next_step_type == LAST)):
+            self._finished.append([sums[lane].copy() for sums in self._sums])
+            self._whole[lane] = False
+
+    def _start(self, terms: Any, batch_rank: int, lanes: int) -> None:
+        self._zero = map_structure(lambda x: np.zeros(np.shape(x)[batch_rank:], np.float32), terms)
+        self._sums = [np.zeros((lanes, *zero.shape)) for zero in flatten(self._zero)]
+        self._whole = np.zeros(lanes, bool)
+
+    def _value(self) -> Any:
+        if not self._finished:
+            return map_structure(lambda zero: zero.copy()[()], self._zero)
+        leaves = zip(*self._finished, strict=True)
+        return pack(self._zero, (np.mean(sums, axis=0).astype(np.float32) for sums in leaves))
+
+    def _clear(self) -> None:
+        self._finished.clear()
+
+
+class AverageReturnMetric(_EpisodeAverage):
+    """The mean undiscounted return of the latest episodes, in the form of the reward, or 0."""
+
+    def _terms(self, row: Trajectory) -> Any:
+        return row.reward
+
+
+class AverageEpisodeLengthMetric(_EpisodeAverage):
+    """The mean number of steps of the latest episodes, or 0."""
+
+    def _terms(self, row: Trajectory) -> Any:
+        return np.ones(np.shape(row.step_type))

@@ -1,0 +1,116 @@
+"""Observers that are written for arrays, and work under every driver."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from replay.drivers.bridge import is_tracing, on_host, to_numpy, untraced
+from replay.drivers.structure import map_structure
+from replay.drivers.time_steps import FIRST, LAST, TimeStep
+from replay.drivers.trajectories import Trajectory, from_transition
+
+
+@untraced
+class NumpyObserver:
+    """Calls `function` with arrays on every iteration, even inside a `tf.function`."""
+
+    def __init__(self, function: Callable[[Any], object]) -> None:
+        self._function = function
+
+    def __call__(self, record: Any) -> None:
+        on_host(self._function, (record,))
+
+
+@untraced
+class RowObserver:
+    """Hands `_observe` each row as arrays. It may be given transitions instead of rows."""
+
+    def __call__(self, record: Any) -> None:
+        row = from_transition(*record) if len(record) == 3 else record
+        if is_tracing():
+            on_host(self._observe, (row,))
+        elif isinstance(row.step_type, _NUMPY):
+            self._observe(row)
+        else:
+            self._observe(to_numpy(row))
+
+    def _observe(self, row: Trajectory) -> None:
+        raise NotImplementedError
+
+
+_NUMPY = np.generic, np.ndarray
+
+
+class ReplayObserver(RowObserver):
+    """Feeds a buffer of the main API. Lane i is stream `first_stream + i`.
+
+    A discount of 0 is a terminal, and the boundary row after a time limit is the final row. A
+    prioritized buffer gets `priority="max"`. `extras` takes the row, and returns the values of the
+    buffer's `extra_storage_types`.
+    """
+
+    def __init__(
+        self,
+        buffer: Any,
+        extras: Callable[[Trajectory], Sequence[Any]] | None = None,
+        first_stream: int = 0,
+    ) -> None:
+        if not hasattr(buffer, "end_episode"):
+            raise TypeError(
+                f"ReplayObserver feeds buffers with add and end_episode, got {buffer!r}. For a "
+                "trajectory buffer, the observer is its add_batch."
+            )
+        self.buffer, self._extras, self._first_stream = buffer, extras, first_stream
+        self._options = {"priority": "max"} if hasattr(buffer, "update_priorities") else {}
+
+    def end_episodes(self, time_step: TimeStep) -> None:
+        """Closes open episodes at the time step that a run returned, before a reset or a save.
+
+        A reset without it costs each lane its last step, whose next observation no row holds.
+        """
+        step_type, observation = to_numpy((time_step.step_type, time_step.observation))
+        if np.ndim(step_type) == 0:
+            self.buffer.end_episode(observation, self._first_stream)
+        else:
+            self._end(np.arange(len(step_type)), observation)
+
+    def _observe(self, row: Trajectory) -> None:
+        step_type, stream = row.step_type, self._first_stream
+        if getattr(step_type, "ndim", 0):
+            self._observe_lanes(row)
+        elif step_type == LAST:
+            self.buffer.end_episode(row.observation, stream)
+        else:
+            if step_type == FIRST:  # The episode before may have been abandoned.
+                self.buffer.end_episode(None, stream)
+            extras = self._extras(row) if self._extras else ()
+            terminal = not row.discount
+            self.buffer.add(
+                row.observation, row.action, row.reward, terminal, *extras,
+                stream=stream, **self._options,
+            )  # fmt: skip
+
+    def _observe_lanes(self, row: Trajectory) -> None:
+        if (needed := self._first_stream + len(row.step_type)) > self.buffer.num_streams:
+            raise ValueError(
+                f"{len(row.step_type)} lanes need a buffer with num_streams={needed}, but it has "
+                f"{self.buffer.num_streams}."
+            )
+        self._end(np.flatnonzero(row.step_type == FIRST), None)
+        extras = self._extras(row) if self._extras else ()
+        values = (row.observation, row.action, row.reward, row.discount == 0, *extras)
+        lanes = np.flatnonzero(row.step_type != LAST)
+        if len(lanes) < len(row.step_type):
+            values = _select(values, lanes)
+            self._end(np.flatnonzero(row.step_type == LAST), row.observation)
+        if len(lanes):
+            self.buffer.add_batch(*values, streams=self._first_stream + lanes, **self._options)
+
+    def _end(self, lanes: np.ndarray, observations: Any) -> None:
+        for lane in lanes.tolist():
+            self.buffer.end_episode(_select(observations, lane), self._first_stream + lane)
+
+
+def _select(tree: Any, lanes: Any) -> Any:
+    return map_structure(lambda leaf: np.asarray(leaf)[lanes], tree)

@@ -1,0 +1,105 @@
+"""Walking records: nested dicts, lists, tuples and named tuples. `None` and `()` hold no leaf.
+
+The first tree of a call is the template. Other trees are read only as deep as it goes, so a list
+in the place of one of its leaves is a value.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+def key_of(path: Path) -> str:
+    """A path as in TF-Agents' files, such as "observation/pair/0"."""
+    return "/".join(map(str, path))
+
+
+def keys_of(template: Any) -> list[str]:
+    """The key of each leaf."""
+    return [key_of(path) for path, _ in _walk(template, template, ())]
+
+
+def flatten(tree: Any) -> list[Any]:
+    return flatten_like(tree, tree)
+
+
+def flatten_like(template: Any, tree: Any) -> list[Any]:
+    """What `tree` has at each leaf of `template`, or a ValueError that says where they differ."""
+    return [value for _, value in _walk(template, tree, ())]
+
+
+def pack(template: Any, values: Iterable[Any]) -> Any:
+    """The inverse of `flatten_like`."""
+    remaining = iter(values)
+    return _rebuild(template, lambda _: next(remaining))
+
+
+def map_structure(function: Callable[..., Any], template: Any, *others: Any) -> Any:
+    """`function` of each leaf of `template`, and of what `others` have in its place."""
+    if not others:
+        return _rebuild(template, function)
+    return pack(template, map(function, *(flatten_like(template, t) for t in (template, *others))))
+
+
+def without_lists(tree: Any) -> Any:
+    """A tree with tuples for lists, which `tf.data` would take for tensors."""
+    if isinstance(tree, Mapping):
+        return {key: without_lists(value) for key, value in tree.items()}
+    if isinstance(tree, tuple | list):
+        children = tuple(map(without_lists, tree))
+        return type(tree)(*children) if hasattr(tree, "_fields") else children
+    return tree
+
+
+def is_leaf(tree: Any) -> bool:
+    return tree is not None and not isinstance(tree, tuple | list | Mapping)
+
+
+def _rebuild(tree: Any, function: Callable[[Any], Any]) -> Any:
+    if isinstance(tree, tuple | list):
+        children = [_rebuild(child, function) for child in tree]
+        if hasattr(tree, "_fields"):
+            return tree._make(children)  # type: ignore[union-attr]
+        return children if isinstance(tree, list) else tuple(children)
+    if isinstance(tree, Mapping):
+        return {key: _rebuild(child, function) for key, child in tree.items()}
+    return None if tree is None else function(tree)
+
+
+def _walk(template: Any, tree: Any, path: Path) -> list[tuple[Path, Any]]:
+    if is_leaf(template):
+        return [(path, tree)]
+    if template is None:
+        return []
+    found = []
+    for key, part, value in _children(template, tree, path):
+        found += _walk(part, value, (*path, key))
+    return found
+
+
+def _children(template: Any, tree: Any, path: Path) -> Iterable[tuple[Any, Any, Any]]:
+    keys: Sequence[Any]
+    if isinstance(template, Mapping):
+        keys = list(template)
+        if isinstance(tree, Mapping) and tree.keys() == template.keys():
+            return ((key, template[key], tree[key]) for key in keys)
+    else:
+        keys = getattr(template, "_fields", range(len(template)))
+        if isinstance(tree, tuple | list) and len(tree) == len(template):
+            named = hasattr(template, "_fields") and hasattr(tree, "_fields")
+            if not named or tree._fields == keys:  # type: ignore[union-attr]
+                return zip(keys, template, tree, strict=True)
+    raise ValueError(
+        f"{key_of(path) or 'The record'} must be {_describe(template)}, got {_describe(tree)}."
+    )
+
+
+def _describe(tree: Any) -> str:
+    if isinstance(tree, Mapping):
+        return f"a dict of {', '.join(map(str, tree))}"
+    if hasattr(tree, "_fields"):
+        return f"a {type(tree).__name__} of {', '.join(tree._fields)}"
+    if isinstance(tree, tuple | list):
+        return f"a sequence of {len(tree)}" if tree else "empty"
+    return f"one {type(tree).__name__}"

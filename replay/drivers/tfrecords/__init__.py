@@ -1,0 +1,1 @@
+"""TF-Agents' record files: a TFRecord of rows, and a `.spec` file that describes them."""

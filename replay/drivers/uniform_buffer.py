@@ -1,0 +1,124 @@
+"""TF-Agents' uniform trajectory buffer, on the engine."""
+
+import math
+import os
+from typing import Any, Self
+
+import numpy as np
+
+from replay.core.engine import Engine
+from replay.core.episodes import STEP, Episodes
+from replay.core.fields import whole_number
+from replay.core.gather import Gather, Move
+from replay.core.outputs import aligned_empty
+from replay.core.ring import Ring, slots_in_order
+from replay.core.samplers import Rule, UniformSampler, make_generator
+from replay.core.storage import make_columns
+from replay.drivers.bridge import on_host, untraced
+from replay.drivers.specs import with_leading
+from replay.drivers.trajectory_buffer import BufferInfo, Shape, TrajectoryBuffer
+
+
+class TFUniformReplayBuffer(TrajectoryBuffer):
+    """The newest `max_length` rows of each of `batch_size` lanes.
+
+    Windows are uniform. They stay in one lane and never span the write position, but may cross
+    episodes. A row's id is the number of rows that its lane added before it. `seed`, `storage` and
+    `storage_dir` are those of `OutOfGraphReplayBuffer`.
+    """
+
+    def __init__(
+        self,
+        data_spec: Any,
+        batch_size: int,
+        max_length: int = 1000,
+        *,
+        seed: int | None = None,
+        storage: str = "memory",
+        storage_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        super().__init__(data_spec)
+        self.batch_size = lanes = whole_number("batch_size", batch_size)
+        self.capacity = lanes * whole_number("max_length", max_length)
+        fields, generator = self._layout.fields, make_generator(seed)
+        columns = make_columns(fields, self.capacity, lanes, storage, storage_dir)
+        ring = Ring(fields, columns, self.capacity, lanes)
+        # To the engine a lane is one endless episode, since windows may cross the real ones.
+        self._engine = Engine(ring, Episodes(ring, 1, 1, 1.0), UniformSampler(ring, generator))
+        self._lanes, self._flags = np.arange(lanes), np.full(lanes, STEP, np.uint8)
+
+    @untraced
+    def add_batch(self, items: Any) -> None:
+        """Adds a row to each lane: `[batch_size, ...]`. A single lane also takes a bare row."""
+        on_host(self._add, (items,))
+
+    @untraced
+    def gather_all(self) -> Any:
+        """Every row, as `[batch_size, T, ...]`, oldest first."""
+        specs = with_leading(self._layout.spec, (self.batch_size, None))
+        return on_host(self._everything, (), specs, fresh=True)
+
+    def close(self) -> None:
+        """Deletes the files of disk storage."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _add(self, items: Any) -> None:
+        if self.batch_size == 1 and not self._layout.leading_shape(items):
+            self._engine.add(0, self._layout.columns(items, ()), STEP)
+        else:
+            columns = self._layout.columns(items, (self.batch_size,))
+            self._engine.add_many(self._lanes, columns, self._flags)
+
+    def _sample_shapes(self, batch: tuple[int, ...], steps: tuple[int, ...]) -> tuple[Shape, Shape]:
+        if math.prod(steps) > (most := self._engine.ring.stream_capacity):
+            raise ValueError(f"num_steps must be at most max_length ({most}), got {steps[0]}.")
+        return batch + steps, batch + steps
+
+    def _sample(self, batch: tuple[int, ...], steps: tuple[int, ...]) -> tuple[Any, BufferInfo]:
+        engine, ring, length = self._engine, self._engine.ring, math.prod(steps)
+        with engine.lock:
+            count, held = ring.counts.item(0), ring.held().item(0)  # All lanes add together.
+            if held < length:
+                raise RuntimeError(
+                    f"Cannot sample windows of {length} rows: each lane holds {held}. Add more."
+                )
+            starts = engine.sampler.draw(math.prod(batch), Rule(_any_slot, (0, length - 1)))
+            slots = engine.episodes.following(starts, length).reshape(batch + steps)
+            rows = self._read(slots)
+        ids = count - 1 - (count - 1 - slots) % ring.stream_capacity
+        return rows, BufferInfo(ids, np.full(batch, 1 / (self.batch_size * (held - length + 1))))
+
+    def _everything(self) -> Any:
+        ring = self._engine.ring
+        with self._engine.lock:
+            lanes = enumerate(ring.counts.tolist())
+            return self._read(
+                np.stack([slots_in_order(n, ring.stream_capacity, lane) for lane, n in lanes])
+            )
+
+    def _read(self, slots: np.ndarray) -> Any:
+        ring, grid = self._engine.ring, slots.reshape(-1, 1)
+        moves = []
+        for field in self._layout.fields:
+            out = aligned_empty(slots.shape + field.shape, field.dtype)
+            moves.append(Move(ring.columns[field.name].source(), field, grid, 1, out))
+        Gather(moves).run()
+        return self._layout.record(move.out for move in moves)
+
+    def _num_frames(self) -> int:
+        return self._engine.episodes.steps
+
+    def _clear(self) -> None:
+        with self._engine.lock:
+            self._engine.prepare_to_edit()
+            self._engine.forget()
+
+
+def _any_slot(slots: np.ndarray) -> np.ndarray:
+    return np.ones(len(slots), np.bool_)

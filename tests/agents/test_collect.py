@@ -1,0 +1,135 @@
+"""`replay collect`, and the environment that it plays."""
+
+import io
+import types
+
+import numpy as np
+import pytest
+
+from agents import collect, trained
+from agents.runs.directory import RunDirectory
+from replay import checkpoint, drivers
+from replay.restore import restore_buffer
+from tests.agents import tiny
+from tests.agents.test_cli import replay  # noqa: F401
+from tests.drivers.mocks import stacked
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return tiny.train(tmp_path_factory.mktemp("runs") / "dqn", "Runner.num_iterations = 1")
+
+
+@pytest.fixture
+def command(request, run):
+    call = request.getfixturevalue("replay")
+    return lambda out, *more, steps=50: call("collect", run, "--steps", steps, "--out", out, *more)
+
+
+def rows_of(path):
+    options = {"as_trajectories": True, "add_batch_dim": False}
+    return stacked(list(drivers.load_tfrecord_dataset(path, **options)))
+
+
+def test_both_formats_hold_every_step_of_the_same_play(command, run, tmp_path):
+    records, folder = tmp_path / "é 1.tfrecord", tmp_path / "é 2"
+    before = tiny.snapshot(run)
+    for out in records, folder:
+        status, output = command(out, "--epsilon", 1, steps=100)
+        assert (status, output[:15]) == (0, "Wrote 100 steps")
+    assert tiny.snapshot(run) == before
+    assert {path.name for path in tmp_path.iterdir()} == {records.name, "é 1.tfrecord.spec", "é 2"}
+
+    rows = rows_of(records)
+    steps = np.flatnonzero(~rows.is_boundary())
+    assert len(steps) == 100
+    assert rows.is_boundary()[-1]
+    np.testing.assert_array_equal(rows.step_type[1:], rows.next_step_type[:-1])
+    assert set(rows.discount[rows.is_last()]) == {0, 1}
+
+    checkpoint.verify(folder, 0)
+    buffer = restore_buffer(folder, 0, update_horizon=1, seed=0)
+    assert len(buffer) == 100
+    assert len(buffer._store["reward"]) == buffer.add_count + 5
+    batch = buffer.sample(5000)
+    _, each = np.unique(batch["indices"], return_index=True)
+    np.testing.assert_array_equal(batch["state"][each, :, -1], rows.observation[steps])
+    np.testing.assert_array_equal(batch["action"][each], rows.action[steps])
+    np.testing.assert_array_equal(batch["terminal"][each], rows.discount[steps] == 0)
+    following = rows.observation[steps + 1] * rows.discount[steps, None]
+    np.testing.assert_array_equal(batch["next_state"][each, :, -1], following)
+
+
+def test_the_actions_are_those_of_the_agents_own_loop(command, run, tmp_path):
+    command(tmp_path / "a.tfrecord", "--epsilon", 0)
+    rows, directory = rows_of(tmp_path / "a.tfrecord"), RunDirectory(run)
+    weights = directory.read_weights("latest")[0]
+    with trained.load(directory, weights, ["DQNAgent.epsilon_eval = 0.0"], False).agent as agent:
+        actions = [
+            agent.begin_episode(seen) if first else agent.step(0, seen)
+            for seen, first in zip(rows.observation[:-1], rows.is_first(), strict=False)
+        ]
+    assert actions == rows.action[:-1].tolist()
+
+
+def test_data_is_replaced_only_on_request_and_a_seed_decides_it(command, tmp_path):
+    path = tmp_path / "a.tfrecord"
+    command(path)
+    first = path.read_bytes()
+    assert command(path) == (
+        1,
+        f"error: {path} already holds data. Pass --overwrite to replace it.\n",
+    )
+    command(path, "--overwrite", "--seed", 1)
+    assert path.read_bytes() != first
+    command(path, "--overwrite")
+    assert path.read_bytes() == first
+    assert command(tmp_path / "one", steps=1)[0] == 0
+    assert "already holds data" in command(tmp_path / "one")[1]
+
+
+def test_a_terminal_shows_a_progress_bar(command, tmp_path, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr("sys.stderr", terminal := Terminal())
+    command(tmp_path / "out")
+    assert "0/50" in terminal.getvalue()
+
+
+def test_mistakes_get_one_line_and_write_nothing(command, tmp_path):
+    (tmp_path / "notes.txt").touch()
+    for result, message in [
+        (command(tmp_path / "out", steps=0), "steps must be"),
+        (command(tmp_path / "out", "--epsilon", 2), "epsilon must be"),
+        (command(tmp_path / "nowhere" / "out"), "there is no directory"),
+        (command(tmp_path / "notes.txt"), "a file that ends in .tfrecord"),
+    ]:
+        assert (result[0], result[1].count("\n")) == (1, 1)
+        assert message in result[1]
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+class TwoLives:
+    """Loses a life every second step."""
+
+    def reset(self):
+        self.steps, self.game_over = 0, False
+        return [0]
+
+    def step(self, action):
+        self.steps += 1
+        self.game_over = self.steps == 4
+        return [self.steps], 5, self.steps % 2 == 0, {}
+
+
+def test_a_lost_life_ends_an_episode_but_not_the_game():
+    agent = types.SimpleNamespace(
+        observation_shape=(), observation_dtype=np.dtype(np.uint8), num_actions=1
+    )
+    env = collect.RunEnvironment(trained.Trained(agent, TwoLives(), 99), np.random.default_rng(0))
+    steps = stacked([env.step(0) for _ in range(7)])
+    assert steps.step_type.tolist() == [0, 1, 2, 0, 1, 2, 0]
+    assert steps.observation.tolist() == [0, 1, 2, 2, 3, 4, 0]
+    assert env.returns == [20]
