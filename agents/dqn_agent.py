@@ -244,6 +244,12 @@ class DQNAgent(Persistent):
             "keep_every": None,
         }
 
+    def _ignored_parameters(self) -> set[str]:
+        """Names the parameters that the other settings leave without effect."""
+        if self.exploration_mode == "entropy":
+            return {"epsilon_fn", "epsilon_train", "epsilon_decay_period"}
+        return {"entropy_fn", "entropic_index", "alpha"}
+
     def _states_input(self) -> keras.KerasTensor:
         return keras.Input(self.state.shape[1:], dtype=self.observation_dtype.name, name="states")
 

@@ -21,7 +21,10 @@ AGENTS: dict[str, type[DQNAgent]] = {
     "quantile": QuantileAgent,
     "implicit_quantile": ImplicitQuantileAgent,
 }
-SCHEDULES = {"continuous_train_and_eval": Runner, "continuous_train": TrainRunner}
+SCHEDULES: dict[str, Callable[..., Runner]] = {
+    "continuous_train_and_eval": Runner,
+    "continuous_train": TrainRunner,
+}
 
 
 @gin.configurable
@@ -72,5 +75,5 @@ def create_runner(
     """Builds a `Runner`, or for the schedule "continuous_train" a `TrainRunner`."""
     checks.one_of("create_runner.schedule", schedule, SCHEDULES)
     if registry.is_bound(Runner, "create_agent_fn"):
-        return SCHEDULES[schedule](base_dir, gin.REQUIRED)
+        return SCHEDULES[schedule](base_dir)
     return SCHEDULES[schedule](base_dir, create_agent)

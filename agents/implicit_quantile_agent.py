@@ -41,8 +41,13 @@ class ImplicitQuantileAgent(RainbowAgent):
         self.num_quantile_samples = num_quantile_samples
         self.quantile_embedding_dim = quantile_embedding_dim
         super().__init__(num_actions, **options)
-        if not update_priorities:
+        self._overruled = self.replay_scheme == "prioritized" and not update_priorities
+        if self._overruled:
             self.replay_scheme = "uniform"
+
+    def _ignored_parameters(self) -> set[str]:
+        ignored = super()._ignored_parameters() | {"num_atoms", "vmin", "vmax"}
+        return ignored | {"replay_scheme"} if self._overruled else ignored
 
     def _head(self, torso: networks.Torso, states: keras.KerasTensor) -> tuple[Any, Any]:
         fractions = keras.Input((None,), name="fractions")  # [B, N]

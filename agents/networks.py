@@ -104,7 +104,7 @@ class DenseNetwork(Torso):
             if len(self._scale) != observed:
                 raise ValueError(
                     f"{type(self).__name__} has a scale for {len(self._scale)} values, but an "
-                    f"observation has {observed}. Bind DenseNetwork.scale, or another network."
+                    f"observation has {observed}. Set DenseNetwork.scale to match, or to None."
                 )
             x = layers.Rescaling((1 / np.repeat(self._scale, states.shape[-1])).tolist())(x)
         for size in self._sizes:

@@ -43,6 +43,9 @@ class QuantileAgent(RainbowAgent):
             **options,
         )
 
+    def _ignored_parameters(self) -> set[str]:
+        return super()._ignored_parameters() | {"vmin", "vmax"}
+
     def _own_network(self, name: str) -> keras.Model:
         return self.network(self.num_actions, self.num_atoms, name=name)
 

@@ -82,7 +82,8 @@ class RainbowAgent(DQNAgent):
         is_terminal: bool,
         **row: Any,
     ) -> None:
-        row.setdefault("priority", "max" if self.replay_scheme == "prioritized" else 1.0)
+        if row.get("priority") is None:
+            row["priority"] = "max" if self.replay_scheme == "prioritized" else 1.0
         super()._store_transition(last_observation, action, reward, is_terminal, **row)
 
     def _learn(self) -> tf.Tensor:

@@ -167,9 +167,14 @@ class Runner:
             settings["environment"] = spec.id
         return settings
 
+    def _ignored_parameters(self) -> set[str]:
+        """Names the parameters that the other settings leave without effect."""
+        by_episodes = self._evaluation_episodes is not None
+        return {"use_legacy_logger", *(["evaluation_steps"] if by_episodes else [])}
+
     def _start(self) -> Progress:
         resumed = self._checkpointer.resume()
-        for binding in registry.unused_bindings():
+        for binding in registry.unused_bindings(self, self._agent):
             _log.warning("The binding %s has no effect on this run.", binding)
         self._run.write_header(checkpointed=resumed is not None)
         layout.write(self._run.path / layout.CONFIG, gin.operative_config_str().encode())
@@ -254,16 +259,10 @@ class Runner:
 
 @gin.configurable
 class TrainRunner(Runner):
-    """A runner that never evaluates. `options` are `Runner`'s."""
+    """A runner that never evaluates. Its arguments are `Runner`'s."""
 
-    def __init__(
-        self,
-        base_dir: str | os.PathLike[str],
-        create_agent_fn: Callable[..., Any],
-        *arguments: Any,
-        **options: Any,
-    ) -> None:
-        super().__init__(base_dir, create_agent_fn, *arguments, **options)
+    def __init__(self, base_dir: str | os.PathLike[str], *arguments: Any, **options: Any) -> None:
+        super().__init__(base_dir, *arguments, **options)
 
     def _run_eval_phase(self) -> None:
         pass

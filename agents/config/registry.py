@@ -101,15 +101,24 @@ def _as_text(value: Any) -> str:
     return f"@{value.__name__}" if hasattr(value, "__name__") else repr(value)
 
 
-def unused_bindings() -> list[str]:
-    """Returns the bindings whose configurable was not called, or was given another value."""
+def unused_bindings(*built: Any) -> list[str]:
+    """Returns the bindings that reached no call, or that an object in `built` says it ignores."""
     return [
         binding_name(scope, selector, parameter)
         for scope, selector, parameter, _ in bindings()
-        if not any(
-            called == selector
-            and parameter in values
-            and f"{where}/".startswith(scope and f"{scope}/")
-            for (where, called), values in config._OPERATIVE_CONFIG.items()
-        )
+        if not _was_passed(scope, selector, parameter)
+        or any(_ignores(each, find(selector).wrapped, parameter) for each in built)
     ]
+
+
+def _was_passed(scope: str, selector: str, parameter: str) -> bool:
+    prefix = f"{scope}/" if scope else ""
+    return any(
+        called == selector and parameter in values and f"{where}/".startswith(prefix)
+        for (where, called), values in config._OPERATIVE_CONFIG.items()
+    )
+
+
+def _ignores(built: Any, configurable: Any, parameter: str) -> bool:
+    is_its_class = inspect.isclass(configurable) and isinstance(built, configurable)
+    return is_its_class and parameter in getattr(built, "_ignored_parameters", set)()

@@ -13,10 +13,10 @@ DIALECT = sorted((tiny.DATA / "gin").glob("*.gin"))
 
 
 @pytest.mark.parametrize("name", files.shipped_names())
-def test_each_shipped_file_builds_its_run_and_wastes_no_binding(name, tmp_path):
+def test_each_shipped_file_builds_its_run_and_wastes_no_binding(name, tmp_path, caplog):
     agents.load_gin_configs([name])
     agents.create_runner(tmp_path).close()
-    assert registry.unused_bindings() == []
+    assert "no effect" not in caplog.text
     operative = registry.operative_settings()
     gin.clear_config()
     agents.load_gin_configs([tmp_path / "config.gin"])
@@ -40,7 +40,7 @@ def test_dopamines_dialect_trains_unchanged(path, tmp_path, caplog):
     runner.run_experiment()
     assert (runner._agent.gamma, runner._agent.update_period) == (0.98, 8)
     assert int(runner._agent._learner.optimizers[0].iterations) >= 2
-    assert registry.unused_bindings() == []
+    assert "no effect" not in caplog.text
     assert runner._agent.tf_device == "/gpu:0" or "has no /gpu:0" in caplog.text
 
 
@@ -101,6 +101,12 @@ def test_a_file_loads_however_an_editor_saved_it(encoding, tmp_path):
 
 
 def test_a_binding_without_effect_gets_a_warning(tmp_path, caplog):
-    idle = ["RainbowAgent.num_atoms", "WrappedReplayBuffer.keep_every", "eval/Runner.seed"]
+    idle = [
+        "DQNAgent.alpha",
+        "RainbowAgent.num_atoms",
+        "Runner.evaluation_steps",
+        "WrappedReplayBuffer.keep_every",
+        "eval/Runner.seed",
+    ]
     tiny.runner(tmp_path, *(f"{name} = 5" for name in idle)).close()
     assert sorted(caplog.messages) == [f"The binding {n} has no effect on this run." for n in idle]
