@@ -4,8 +4,7 @@ import collections
 import io
 import math
 import pickle
-import pickletools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import numpy as np
@@ -84,6 +83,7 @@ class _Unpickler(pickle._Unpickler):
     """The pure-Python one, because only there can the setting of an object's state be checked."""
 
     stack: list[Any]
+    read: Callable[[int], bytes]
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
 
     def __init__(self, data: bytes, classes: Iterable[type]) -> None:
@@ -110,14 +110,19 @@ class _Unpickler(pickle._Unpickler):
             raise pickle.UnpicklingError(f"it sets the state of a {type(target).__name__}")
         pickle._Unpickler.load_build(self)  # type: ignore[attr-defined]
 
+    def _bytearray(self) -> None:
+        """Reads before it allocates, as the other opcodes do."""
+        self.stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+
+    def get_extension(self, code: int) -> None:
+        raise pickle.UnpicklingError("it uses the extension registry")
+
     dispatch[pickle.BUILD[0]] = _build
+    dispatch[pickle.BYTEARRAY8[0]] = _bytearray
 
 
 def loads(data: bytes, like: Any = None) -> Any:
     """A pickle's value. Beyond plain data, it may hold only objects of the class of `like`."""
-    for opcode, _, _ in pickletools.genops(data):  # It raises if a length exceeds the data.
-        if opcode.name.startswith("EXT"):
-            raise pickle.UnpicklingError("it uses the extension registry")
     cls = type(like)
     own = cls.__module__.partition(".")[0] not in ("builtins", "numpy")
     own = own and _ALLOWED.get((cls.__module__, cls.__qualname__)) in (None, SavedSumTree)

@@ -28,7 +28,8 @@ def rebuild_flags(engine: Engine, cuts: np.ndarray, padding: int) -> None:
             return _are_blank(ring, used.start + (places + oldest) % max(1, len(used)))
 
         ends = end_flags(ring.columns["terminal"].rows[rows], flags[rows])
-        ordered = derive_flags(np.roll(ends, -oldest), padding, count > len(used), are_blank)
+        wrapped = count + ring.key_offsets[stream] > len(used)  # Perhaps in a smaller ring.
+        ordered = derive_flags(np.roll(ends, -oldest), padding, wrapped, are_blank)
         flags[rows] = np.roll(ordered, oldest)
     flags[ring.num_streams * ring.stream_capacity :] = 0
     engine.episodes.recount()

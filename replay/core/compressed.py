@@ -128,7 +128,7 @@ class CompressedColumn:
         # A chunk is a small share of its stream, since the first and the last are partly empty.
         least = min(8, max(2, self._stream_capacity // 32))
         most = max(16, _CHUNK_WORDS // self._words)
-        frames = min(most, max(least, self._stream_words[stream] // self._words // 32))
+        frames = min(most, max(least, self._stream_words[stream] // self._words // 64))
         chunk = np.empty(frames * self._words, np.uint32)
         number = self._free_numbers.pop() if self._free_numbers else len(self._chunks) + 1
         self._chunks[number] = stream, chunk

@@ -40,7 +40,8 @@ class UniformSampler:
             slots = np.empty(size, np.int64)
             fractions = self.generator.random(size)
             choices = _spread(ring.counts, ring.stream_capacity, oldest, newest, fractions, slots)
-            if not choices:
+            if not choices:  # Asking too early leaves later draws as they would have been.
+                self.generator.bit_generator.advance(-size)  # type: ignore[attr-defined]
                 return found
             accepted = accepts(slots)
             if limit is not None and tried - len(found) + size >= limit:

@@ -41,12 +41,10 @@ def to_tensor(array: np.ndarray, device: str | None = None) -> Any:
 
 def other_than_cpu(device: str | None) -> str | None:
     """`device`, unless batches are there already."""
-    if (
-        device is None
-        or (tensorflow().DeviceSpec.from_string(device).device_type or "CPU") == "CPU"
-    ):
+    if device is None:
         return None
-    return device
+    spec = tensorflow().DeviceSpec.from_string(device)
+    return None if spec.device_type in (None, "CPU") and not spec.device_index else device
 
 
 def spec_of(shape: Any, dtype: Any) -> Any:

@@ -85,7 +85,8 @@ class Wrapper:
         if tf.executing_eagerly():
             return _by_name(self._fetch("sample_transition_batch", None), elements)
         # The graph keeps its own tensors, so they go when it does.
-        built = vars(tf.compat.v1.get_default_graph()).setdefault("_replay_transitions", {})
+        graph = tf.compat.v1.get_default_graph()
+        built = graph._replay_transitions = getattr(graph, "_replay_transitions", {})
         if self not in built:
             built[self] = _by_name(self._transition_tensors(elements), elements)
         return built[self]

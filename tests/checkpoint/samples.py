@@ -1,0 +1,51 @@
+"""Writes a sample of the current format: `python -m tests.checkpoint.samples FOLDER`.
+
+Samples in `tests/data` are never written again. A new format version gets a new folder.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from replay import OutOfGraphPrioritizedReplayBuffer, ReplayElement, StagingArea, nest
+from tests.helpers import counter, play
+
+
+def plain():
+    return play(counter(stack_size=3, update_horizon=2), range(1, 40), 7)
+
+
+def every_option():
+    buffer = counter(
+        *(
+            OutOfGraphPrioritizedReplayBuffer,
+            {"image": 2},
+            24,
+            {"image": (70,), "car": {"speed": ()}},
+        ),
+        extra_storage_types=[ReplayElement("tag", (2,), np.float16)],
+        **{"num_streams": 2, "storage": "compressed", "alpha": 0.5, "beta": 0.25},
+    )
+    for step in range(1, 30):
+        observation = {"image": np.full(70, step), "car": {"speed": -step}}
+        row = observation, 1, step, step % 5 == 0, [step, 0], step % 4
+        buffer.add(*row, episode_end=step % 7 == 0, stream=step % 3 % 2)
+    return buffer
+
+
+BUILDERS = {"plain": plain, "every_option": every_option}
+
+
+def observed(area):
+    """The columns, the staged batch, and the batch after it."""
+    tree = {"store": dict(area.memory._store), "staged": area.sample(), "next": area.sample()}
+    return {".".join(path): np.array(array) for path, array in nest.paths(tree)}
+
+
+if __name__ == "__main__":
+    for name, build in BUILDERS.items():
+        with StagingArea(build()) as area:
+            area.sample()
+            area.memory.save(Path(sys.argv[1], name), 0)
+            np.savez_compressed(Path(sys.argv[1], name, "expected.npz"), **observed(area))

@@ -1,0 +1,283 @@
+import gc
+
+import gin
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+
+from replay import (
+    OutOfGraphReplayBuffer,
+    ReplayElement,
+    WrappedPrioritizedReplayBuffer,
+    WrappedReplayBuffer,
+    nest,
+)
+from tests.helpers import assert_same, counter, play, run_python
+
+staged_or_not = pytest.mark.parametrize("use_staging", [False, True])
+
+
+def wrapper(cls=WrappedReplayBuffer, **options):
+    return counter(cls, 2, **options)
+
+
+def plain_twin():
+    return play(counter(stack_size=2), range(30), 7)
+
+
+def arrays(batch):
+    return nest.map_leaves(np.asarray, batch)
+
+
+class Fixed:
+    """As little as batch_rl's fixed buffer offers."""
+
+    def __init__(self):
+        self._buffer, self.add_count = plain_twin(), 99
+
+    def get_transition_elements(self):
+        return self._buffer.get_transition_elements()
+
+    def sample_transition_batch(self, batch_size=None, indices=None):
+        # Not aligned, as a stranger's arrays need not be.
+        batch = self._buffer.sample_transition_batch(batch_size, indices)
+        return [np.concatenate([array[:1], array])[1:] for array in batch]
+
+    def add(self, *args):
+        pass
+
+    save = load = add
+
+
+@pytest.mark.parametrize(
+    ("options", "text"),
+    [
+        ({"update_horizon": 32}, r"Update horizon \(32\) should be significantly smaller than replay capacity \(32\)\."),
+        ({"update_horizon": 0}, r"Update horizon must be positive\."),
+        ({"gamma": -1}, r"Discount factor \(gamma\) must be in \[0, 1\]\."),
+        ({"staging_depth": 0}, "staging_depth must be at least 1"),
+    ],
+)  # fmt: skip
+def test_bad_settings_give_dopamines_texts(options, text):
+    with pytest.raises(ValueError, match=text):
+        wrapper(**options)
+
+
+@staged_or_not
+def test_each_session_run_draws_exactly_one_fresh_batch(use_staging):
+    with tf.Graph().as_default() as graph, wrapper(use_staging=use_staging) as replay:
+        assert (
+            graph.get_operation_by_name("sample_replay/replay_sample_py_func").type == "EagerPyFunc"
+        )
+        assert [(name, t.shape, t.dtype) for name, t in replay.transition.items()] == list(
+            map(tuple, replay.memory.get_transition_elements())
+        )
+        play(replay, range(30), 7)
+        twin, session = plain_twin(), tf.compat.v1.Session()
+        shortcuts = (
+            *(replay.states, replay.actions, replay.rewards, replay.next_states),
+            *(replay.next_actions, replay.next_rewards, replay.terminals, replay.indices),
+        )
+        for _ in range(3):
+            assert_same(session.run(shortcuts), twin.sample_transition_batch())
+
+
+def test_prefetching_reports_an_empty_buffer_then_works_and_serves_no_batch_twice():
+    with tf.Graph().as_default(), wrapper(use_staging=True) as replay:
+        session = tf.compat.v1.Session()
+        with pytest.raises(
+            tf.errors.UnknownError, match="Cannot sample a batch with fewer than stack"
+        ):
+            session.run(replay._prefetch_batch)
+        play(replay, range(30), 7)
+        twin = plain_twin()
+        for _ in range(3):
+            session.run(replay._prefetch_batch)
+            session.run(replay._prefetch_batch)
+            assert_same(session.run(replay.indices), twin.sample_transition_batch()[7])
+
+
+@staged_or_not
+@pytest.mark.parametrize("way", ["eager", "function", "session"])
+def test_sample_gives_the_plain_buffers_batches(way, use_staging):
+    twin = plain_twin()
+    with tf.Graph().as_default() if way == "session" else tf.init_scope():
+        replay = wrapper(use_staging=use_staging)
+        sample = replay.sample if way == "eager" else tf.function(replay.sample)
+        if way == "session":
+            sample = tf.compat.v1.Session().make_callable(replay.sample())
+        with play(replay, range(30), 7):
+            for _ in range(3):
+                assert_same(arrays(sample()), twin.sample())
+
+
+def test_inside_a_function_shapes_are_static_and_the_shortcuts_share_a_batch():
+    replay = play(wrapper(), range(30))
+
+    @tf.function
+    def step():
+        assert replay.sample(5)["state"].shape == (5, 1, 2)
+        assert replay.sample_sequences(2, 3)["mask"].shape == (2, 3)
+        return replay.states[:, 0, 1], replay.rewards
+
+    first, second = arrays(step()), arrays(step())
+    assert first[0].tolist() == first[1].tolist() != second[1].tolist()
+
+
+def test_in_eager_mode_transition_is_fresh_and_a_lone_shortcut_is_refused():
+    replay, twin = play(wrapper(), range(30), 7), plain_twin()
+    for _ in range(2):
+        assert_same(arrays(tuple(replay.transition.values())), twin.sample_transition_batch())
+    with pytest.raises(AttributeError, match=r"Use sample\(\) or transition"):
+        _ = replay.states
+
+
+@staged_or_not
+def test_eager_tensors_share_the_batchs_memory_and_never_change(use_staging):
+    with play(wrapper(use_staging=use_staging), range(30)) as replay:
+        held = replay.sample()["state"]
+        before = held.numpy().copy()
+        (planner,) = replay.memory._engine._planners.values()
+        ours = {array.ctypes.data for space in planner._kept for array in space.outputs.arrays}
+        assert np.asarray(memoryview(held)).ctypes.data in ours
+        for _ in range(40):
+            replay.sample()
+        assert_same(held.numpy(), before)
+
+
+@staged_or_not
+def test_dict_observations_priorities_and_odd_dtypes_pass_through_a_dataset(use_staging):
+    extras = [ReplayElement("ok", (), bool), ReplayElement("name", (), "S4")]
+    extras += [ReplayElement("half", (), tf.bfloat16), ReplayElement("nothing", (0,), np.float32)]
+    replay = WrappedPrioritizedReplayBuffer(
+        *({"image": (3, 3), "speed": ()}, {"image": 2}, use_staging, 20, 4),
+        observation_dtype={"image": tf.uint8, "speed": tf.float64},
+        extra_storage_types=extras,
+        action_shape=(2,),
+        action_dtype=np.float32,
+    )
+    with replay:
+        replay.add(
+            {"image": np.ones((3, 3)), "speed": 2.5},
+            (1, 2),
+            0,
+            True,
+            True,
+            b"ab",
+            0.5,
+            [],
+            priority=3.0,
+        )
+        dataset = replay.as_dataset(length=2)
+        assert dataset.element_spec["state"]["image"] == tf.TensorSpec((4, 2, 3, 3, 2), tf.uint8)
+        assert dataset.element_spec["weights"].shape == (4,)
+        batch = next(iter(replay.as_dataset()))
+        values = [
+            batch[name].numpy()[0] for name in ("ok", "name", "half", "sampling_probabilities")
+        ]
+        assert (values, batch["state"]["speed"][0]) == ([True, b"ab", 0.5, 3], 2.5)
+
+
+@staged_or_not
+def test_a_foreign_memory_serves_tuples_and_dicts(use_staging, tmp_path):
+    twin = plain_twin()
+    with wrapper(wrapped_memory=Fixed(), use_staging=use_staging, gamma=0.5) as replay:
+        for sample in (replay.sample, tf.function(replay.sample)):
+            batch, expected = arrays(sample()), twin.sample_transition_batch()
+            assert_same(batch["state"], expected[0])
+            assert_same(batch["discount"], np.float32(0.5) * (1 - expected[6]))
+            replay.add([1], 0, 0, False)
+        replay.load(tmp_path, 0)
+        assert replay.transition["state"].shape == (8, 1, 2)
+
+
+def test_add_waits_for_a_worker_that_runs_a_subclasss_sampler():
+    class Sleepy(OutOfGraphReplayBuffer):
+        def sample(self, batch_size=None):
+            tf.linalg.inv(tf.eye(200))
+            return super().sample(batch_size) | {"seen": self.add_count}
+
+    with wrapper(wrapped_memory=play(counter(Sleepy), range(5)), use_staging=True) as replay:
+        seen = [int(play(replay, [1]).sample()["seen"]) for _ in range(5)]
+    assert seen == [6, 6, 7, 8, 9]
+
+
+def test_a_subclass_may_skip_the_constructor():
+    class Bare(WrappedPrioritizedReplayBuffer):
+        def __init__(self, memory):
+            self.batch_size, self.memory = 8, memory
+            self.create_sampling_ops(True)
+
+    with tf.Graph().as_default(), Bare(plain_twin()) as replay:
+        assert_same(
+            tf.compat.v1.Session().run(replay.indices), plain_twin().sample_transition_batch()[7]
+        )
+
+
+def test_priorities_are_set_and_read_in_a_session_and_in_a_function():
+    with tf.Graph().as_default():
+        replay = play(wrapper(WrappedPrioritizedReplayBuffer), [1, 2, 3], priority=1.0)
+        session, slots = tf.compat.v1.Session(), tf.constant([1, 2])
+        session.run(replay.tf_set_priority(slots, [5.0, 6.0]))
+        assert session.run(replay.tf_get_priority(slots)).tolist() == [5, 6]
+
+    eager = play(wrapper(WrappedPrioritizedReplayBuffer), [1, 2, 3], priority=1.0)
+
+    @tf.function
+    def learn():
+        batch = eager.sample()
+        eager.update_priorities(batch["keys"], batch["reward"] * 10)
+
+    learn()
+    assert eager.tf_get_priority(np.int32([1, 2])).numpy().tolist() == [10, 20]
+
+
+def test_the_worker_copies_batches_to_the_device():
+    printed = run_python("""
+        import tensorflow as tf, replay
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        buffer = replay.WrappedReplayBuffer((1,), 1, True, 9, 2, device="/cpu:1")
+        buffer.add([3], 0, 0, True)
+        state = buffer.sample()["state"]
+        print(state.device[-5:], state.numpy().sum())
+    """)
+    assert printed == "CPU:1 6\n"
+
+
+def test_gin_reaches_each_wrapper_alone_and_the_agents_settings_are_denied():
+    gin.parse_config("""
+        WrappedReplayBuffer.batch_size = 5
+        WrappedReplayBuffer.num_streams = 2
+        WrappedPrioritizedReplayBuffer.alpha = 0.5
+        OutOfGraphReplayBuffer.keep_every = 3
+    """)
+    uniform, prioritized = WrappedReplayBuffer((1,), 1), WrappedPrioritizedReplayBuffer((1,), 1)
+    assert (uniform.batch_size, uniform.num_streams, uniform.memory._keep_every) == (5, 2, 3)
+    assert (prioritized.batch_size, prioritized.num_streams, prioritized.alpha) == (32, 1, 0.5)
+    with pytest.raises(ValueError, match="denylisted"):
+        gin.bind_parameter("WrappedReplayBuffer.gamma", 0.5)
+
+
+def test_a_missing_checkpoint_is_both_kinds_of_not_found(tmp_path):
+    with pytest.raises(
+        tf.errors.NotFoundError, match=r"^Missing file: .*observation_ckpt\.3\.gz$"
+    ) as caught:
+        wrapper().load(tmp_path / "nowhere", "3")
+    assert isinstance(caught.value, FileNotFoundError)
+    assert caught.value.message == str(caught.value)
+
+
+@pytest.mark.parametrize(("traced", "batches"), [(False, 100_000), (True, 10_000)])
+def test_memory_stays_flat(traced, batches):
+    def resident_after(count):
+        for _ in range(count):
+            sample()
+        gc.collect()
+        return psutil.Process().memory_info().rss
+
+    with play(wrapper(use_staging=True, shape=(99,)), range(50), shape=(99,)) as replay:
+        sample = tf.function(replay.sample) if traced else replay.sample
+        early = resident_after(1000)
+        assert resident_after(batches) - early < 4e6

@@ -1,0 +1,88 @@
+"""A slow and obvious replay buffer made of lists, which the real ones are compared with.
+
+Every row is known by a number, and a test derives the row's frames, action and reward from it.
+Number 0 stands for zeros.
+"""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Row:
+    number: int
+    terminal: bool = False
+    final: bool = False
+    priority: float = 0.0
+    episode: list = field(default_factory=list, repr=False)
+
+
+@dataclass
+class Transition:
+    state: list  # Row numbers, oldest first.
+    window: list
+    next_state: list
+    terminal: bool
+
+
+class Model:
+    def __init__(self, capacity, stack_size, horizon, num_streams=1, padding=None):
+        self.size, self.stack_size, self.horizon = capacity // num_streams, stack_size, horizon
+        self.padding = stack_size - 1 if padding is None else padding
+        self.streams = [[] for _ in range(num_streams)]  # Every row ever added; None is padding.
+
+    def is_open(self, stream):
+        rows = self.streams[stream]
+        return bool(rows) and not (rows[-1].terminal or rows[-1].final)
+
+    def add(self, stream, number, terminal=False, final=False, priority=0.0):
+        rows = self.streams[stream]
+        episode = rows[-1].episode if self.is_open(stream) else []
+        if not episode:
+            rows.extend([None] * self.padding)
+        rows.append(Row(number, terminal, final and not terminal, priority, episode))
+        episode.append(rows[-1])
+
+    def held(self):
+        """The row in each slot that holds one."""
+        return {
+            stream * self.size + position % self.size: row
+            for stream, rows in enumerate(self.streams)
+            for position, row in enumerate(rows)
+            if row is not None and position >= len(rows) - self.size
+        }
+
+    def __len__(self):
+        return sum(not row.final for row in self.held().values())
+
+    def transitions(self):
+        """What `sample` may draw, by slot."""
+        held = self.held()
+        numbers = {row.number for row in held.values()}
+        found = {slot: self._transition(row) for slot, row in held.items() if not row.final}
+        return {slot: t for slot, t in found.items() if t and set(t.state) <= numbers | {0}}
+
+    def _transition(self, row):
+        start = row.episode.index(row)
+        window = [step for step in row.episode[start : start + self.horizon] if not step.final]
+        terminal = window[-1].terminal
+        if not terminal and start + len(window) == len(row.episode):
+            return None
+        frames = [0] * (self.stack_size - 1) + [step.number for step in row.episode] + [0]
+        return Transition(
+            frames[start : start + self.stack_size],
+            [step.number for step in window],
+            frames[start + len(window) : start + len(window) + self.stack_size],
+            terminal,
+        )
+
+    def strict_slots(self):
+        """What `sample_transition_batch` may draw."""
+        valid = set()
+        for stream, rows in enumerate(self.streams):
+            full = len(rows) >= self.size
+            oldest = len(rows) - self.size + self.stack_size if full else self.stack_size - 1
+            for position in range(oldest, len(rows) - self.horizon):
+                ahead = rows[position : position + self.horizon]
+                if rows[position] and not any(row and row.final for row in ahead):
+                    valid.add(stream * self.size + position % self.size)
+        return valid
