@@ -79,7 +79,7 @@ class Collection:
         self._policy = drivers.AgentPolicy(
             *specs, player.agent, epsilon=epsilon, seed=int(seeds.integers(2**31))
         )
-        self.episodes = drivers.NumberOfEpisodes()
+        self._episodes = drivers.NumberOfEpisodes()
 
     def __enter__(self) -> Self:
         return self
@@ -88,9 +88,12 @@ class Collection:
         self._env.close()
         self._agent.close()
 
-    def mean_return(self) -> float | None:
-        """The mean over the games that were played to their end, if any."""
-        return statistics.fmean(self._env.returns) if self._env.returns else None
+    def summary(self) -> str:
+        """The episodes written, and the mean return of the games that were played to their end."""
+        text, returns = f"{self._episodes.result():,} episodes", self._env.returns
+        if returns:
+            text += f"; mean return {statistics.fmean(returns):.1f} in {len(returns):,} whole games"
+        return text
 
     def write_records(self, path: Path) -> None:
         """Writes `path` and its `.spec` file, which get their names only once they are whole."""
@@ -143,7 +146,7 @@ class Collection:
             cut = taken == self._steps and not row.is_boundary()
             write(row.replace(next_step_type=drivers.StepType.LAST) if cut else row)
 
-        observers: list[Any] = [observe, self.episodes]
+        observers: list[Any] = [observe, self._episodes]
         driver = drivers.PyDriver(self._env, self._policy, observers, max_steps=self._steps)
         with tqdm(total=self._steps, unit=" steps", leave=False, disable=None) as bar:
             time_step, _ = driver.run(self._env.reset())

@@ -43,11 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     player = trained.load(directory, weights, arguments.gin_bindings, arguments.allow_imports)
     with collect.Collection(player, arguments.steps, arguments.seed, arguments.epsilon) as playing:
         (playing.write_records if as_records else playing.write_checkpoint)(path)
-    episodes, mean = playing.episodes.result(), playing.mean_return()
-    outcome = "" if mean is None else f", mean return {mean:.1f}"
-    print(
-        f"Wrote {arguments.steps:,} steps of the {source} to {path}: {episodes} episodes{outcome}"
-    )
+    print(f"Wrote {arguments.steps:,} steps of the {source} to {path}: {playing.summary()}")
 
 
 def _output(name: str, as_records: bool, overwrite: bool) -> Path:

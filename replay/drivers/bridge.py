@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replay.core.outputs import aligned_copy
 from replay.drivers.structure import flatten, flatten_like, map_structure, pack
 from replay.graph import tensors
 
@@ -70,17 +69,17 @@ def on_host(
     """
     if is_tracing():
         return _op(function, inputs, specs, fresh)
-    values = _arrays(specs, function(*to_numpy(inputs)), fresh)
+    values = _arrays(specs, _dtypes(specs), function(*to_numpy(inputs)), fresh)
     return pack(specs, map(tensors.to_tensor, values))
 
 
-def _arrays(specs: Any, result: Any, fresh: bool) -> list[np.ndarray]:
-    wanted = flatten(specs)
-    if not wanted:
-        return []
-    pairs = zip(flatten_like(specs, result), wanted, strict=True)
-    arrays = [np.asarray(value, spec.dtype.as_numpy_dtype) for value, spec in pairs]
-    return arrays if fresh else list(map(aligned_copy, arrays))
+def _dtypes(specs: Any) -> list[Any]:
+    return [spec.dtype.as_numpy_dtype for spec in flatten(specs)]
+
+
+def _arrays(specs: Any, dtypes: list[Any], result: Any, fresh: bool) -> list[np.ndarray]:
+    values = flatten_like(specs, result) if dtypes else []
+    return list(map(np.asarray if fresh else np.array, values, dtypes))
 
 
 def _op(function: Callable[..., Any], inputs: tuple[Any, ...], specs: Any, fresh: bool) -> Any:
@@ -89,11 +88,13 @@ def _op(function: Callable[..., Any], inputs: tuple[Any, ...], specs: Any, fresh
     known = [None if is_tensor(leaf) else leaf for leaf in flatten(inputs)]
     form = map_structure(lambda _: 0, inputs)
 
+    dtypes = _dtypes(specs)
+
     @tf.autograph.experimental.do_not_convert
     def run(*arrays: np.ndarray) -> list[np.ndarray]:
         fed = (np.array(array)[()] for array in arrays)  # Copies: these are TensorFlow's own.
         arguments = pack(form, (next(fed) if leaf is None else leaf for leaf in known))
-        return _arrays(specs, function(*arguments), fresh)
+        return _arrays(specs, dtypes, function(*arguments), fresh)
 
     traced = list(filter(is_tensor, flatten(inputs)))
     outputs = tf.numpy_function(run, traced, [spec.dtype for spec in wanted])

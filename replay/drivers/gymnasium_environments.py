@@ -1,6 +1,7 @@
 """Gymnasium's `Env` and `VectorEnv` behind the time-step protocol."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -48,21 +49,25 @@ def _simplest(bound: np.ndarray) -> Any:
 def _copier(spec: Any) -> Callable[[Any], Any]:
     """Environments reuse the arrays that they return, and may clip an action in place."""
     if is_leaf(spec):
-        return functools.partial(np.array, dtype=spec.dtype)
+        return _array_copier(spec.dtype)
     return functools.partial(map_structure, lambda leaf, value: np.array(value, leaf.dtype), spec)
 
 
 def _action_copier(space: spaces.Space[Any]) -> Callable[[Any], Any]:
     """A discrete action becomes an int, which environments can use as a key."""
     if isinstance(space, spaces.Discrete):
-        return int
+        return operator.index
     if isinstance(space, spaces.Dict):
         by_key = {key: _action_copier(part) for key, part in space.items()}
         return lambda action: {key: copy(action[key]) for key, copy in by_key.items()}
     if isinstance(space, spaces.Tuple):
         copies = list(map(_action_copier, space))
         return lambda action: tuple(copy(x) for copy, x in zip(copies, action, strict=True))
-    return functools.partial(np.array, dtype=space.dtype)
+    return _array_copier(space.dtype)
+
+
+def _array_copier(dtype: Any) -> Callable[[Any], np.ndarray]:
+    return lambda value: np.array(value, dtype)
 
 
 class _Adapter(PyEnvironment):

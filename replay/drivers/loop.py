@@ -76,15 +76,17 @@ class Driver:
 
         carry: Carry = time_step, policy_state, cast(0), cast(0), cast(0)
         if tracing:
-            carry = _graph_loop(unfinished, self._iteration(tensorflow().math.count_nonzero), carry)
+            lanes = tensorflow().size(time_step.step_type, np.int64)
+            carry = _graph_loop(unfinished, self._iteration(_last_in_graph, lanes), carry)
         else:
-            iterate = self._iteration(np.count_nonzero if np.ndim(time_step.step_type) else bool)
+            shape = np.shape(time_step.step_type)
+            iterate = self._iteration(_last_in_batch if shape else _is_last, math.prod(shape))
             while unfinished(*carry):
                 carry = iterate(*carry)
         return carry[0], carry[1]
 
-    def _iteration(self, count: Callable[[Any], Any]) -> Callable[..., Carry]:
-        """The body of the loop. `count` sums a condition over the lanes."""
+    def _iteration(self, count_last: Callable[[Any], Any], lanes: Any) -> Callable[..., Carry]:
+        """The body of the loop. `count_last` says how many step types are LAST."""
 
         def iterate(now: TimeStep, state: Any, steps: Any, episodes: Any, iterations: Any) -> Carry:
             if self._resets_policy_state and episodes and now.step_type == FIRST:
@@ -92,10 +94,9 @@ class Driver:
             chosen = self.policy.action(now, state)
             then = self.env.step(chosen.action)
             self._notify(now, state, chosen, then)
-            ending = now if self._end_episode_on_boundary else then
-            steps += count(now.step_type != LAST)
-            episodes += count(ending.step_type == LAST)
-            return then, chosen.state, steps, episodes, iterations + 1
+            boundaries = count_last(now.step_type)
+            episodes += boundaries if self._end_episode_on_boundary else count_last(then.step_type)
+            return then, chosen.state, steps + lanes - boundaries, episodes, iterations + 1
 
         return iterate
 
@@ -107,6 +108,18 @@ class Driver:
             observer(row)
         for observer in self.info_observers:
             observer(self.env.get_info())
+
+
+def _is_last(step_type: Any) -> bool:
+    return bool(step_type == LAST)
+
+
+def _last_in_batch(step_types: Any) -> int:
+    return int(np.count_nonzero(np.asarray(step_types) == LAST))
+
+
+def _last_in_graph(step_types: Any) -> Any:
+    return tensorflow().math.count_nonzero(step_types == LAST)
 
 
 def _as_int64(value: Any) -> Any:
