@@ -11,6 +11,7 @@ import argparse
 import functools
 import json
 import math
+import statistics
 import subprocess
 import sys
 import time
@@ -62,8 +63,8 @@ def stack(out: Path, seeds: Sequence[int]) -> Iterator[bool]:
         for size in 4, 1:
             run = out / f"hidden_stack{size}_{seed}"
             rows = train("dqn_cartpole", run, seed, *hidden, f"DQNAgent.stack_size={size}")
-            best = max(evaluations(rows))
-            yield best >= 195 if size == 4 else best < 100
+            scores = evaluations(rows)
+            yield statistics.fmean(scores) > 100 if size == 4 else max(scores) < 100
 
 
 def pong(out: Path, seeds: Sequence[int]) -> Iterator[bool]:

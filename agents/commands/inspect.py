@@ -106,7 +106,7 @@ def _replay_rows(replay: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "  returns", "mean {mean:.4g}, min {min:.4g}, max {max:.4g}".format(**returns)
     yield (
         "  size",
-        f"{_size(replay['bytes_on_disk'])} on disk, {_size(replay['bytes_in_memory'])} uncompressed",
+        f"{_size(replay['bytes_on_disk'])} on disk, {_size(replay['bytes_in_memory'])} raw",
     )
 
 
