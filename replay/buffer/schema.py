@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from replay import nest
-from replay.core.batches import Arrays, Element, Recipe
+from replay.core.batches import AFTER, FIRST, Arrays, Element, Recipe
 from replay.core.fields import Field, make_field, whole_number
 
 
@@ -44,7 +44,10 @@ class Schema:
         self._check(names + [leaf.field.name for leaf in self.leaves if leaf.path])
         self.extras = [name for name in names if name not in _BUILT_IN]
         self.recipe = Recipe(
-            self._elements(), "reward", self.field("terminal").dtype, bool(channels_first)
+            self._elements(),
+            (("reward", "reward"),),
+            self.field("terminal").dtype,
+            bool(channels_first),
         )
 
     def field(self, name: str) -> Field:
@@ -76,13 +79,13 @@ class Schema:
     def _elements(self) -> tuple[Element, ...]:
         return (
             *(
-                Element(dotted(name, leaf.path), leaf.field.name, name == "next_state", leaf.stack)
-                for name in ("state", "next_state")
+                Element(dotted(name, leaf.path), leaf.field.name, at, leaf.stack)
+                for name, at in (("state", FIRST), ("next_state", AFTER))
                 for leaf in self.leaves
             ),
             Element("action", "action"),
-            Element("next_action", "action", next=True),
-            Element("next_reward", "reward", next=True),
+            Element("next_action", "action", AFTER),
+            Element("next_reward", "reward", AFTER),
             *(Element(name, name) for name in self.extras),
         )
 

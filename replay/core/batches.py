@@ -1,5 +1,6 @@
 """From start slots to a batch, in two halves: planning it, and moving its bytes."""
 
+import functools
 import math
 import threading
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.core.episodes import Episodes, Windows
+from replay.core.episodes import Episodes, Windows, arrange
 from replay.core.fields import Field
 from replay.core.gather import NO_ROW, Gather, Move
 from replay.core.outputs import Outputs
@@ -18,6 +19,8 @@ _MOST_KEPT = 16
 _MOST_BYTES_KEPT = 256 << 20
 _BY_PRIORITY = ("sampling_probabilities", "weights")
 
+FIRST, AFTER, LAST = range(3)
+
 Arrays = dict[str, np.ndarray]
 
 
@@ -26,22 +29,25 @@ class Element(NamedTuple):
 
     name: str
     column: str
-    next: bool = False  # Read at the row after the window, instead of at its first.
+    at: int = FIRST  # The window's FIRST row, the row AFTER it, or its LAST row.
     stack: int | None = None  # Frames on an axis of their own; None for the bare row.
 
 
 class Recipe(NamedTuple):
     """What a batch holds.
 
-    Besides `elements`, there are always `reward` (summed over the window), `terminal`, `discount`,
-    `indices` and `keys`; for `[B, T]` batches a `mask`; and with priorities `weights` and
+    Besides `elements` and `sums`, there are always `terminal`, `discount`, `indices` and
+    `keys`; for `[B, T]` batches a `mask`; and with priorities `weights` and
     `sampling_probabilities`. An element of the same name takes their place.
     """
 
     elements: tuple[Element, ...]
-    reward_column: str
-    terminal_dtype: np.dtype
-    stack_first: bool = False
+    sums: tuple[tuple[str, str], ...]  # The name of each discounted sum, and its column.
+    terminal_dtype: np.dtype = np.dtype(np.uint8)
+    stack_first: bool = False  # The stack's axis comes before a frame's axes.
+    # These two are for stacks of the full size.
+    repeat_first: bool = False  # An episode's first frame stands in for those before it.
+    newest_first: bool = False
 
     def fields(self, ring: Ring, leading: tuple[int, ...], prioritized: bool) -> list[Field]:
         """The arrays of a batch: those that are worked out, then the elements."""
@@ -53,8 +59,8 @@ class Recipe(NamedTuple):
         scalars["indices"] = np.int32 if ring.capacity < 2**31 else np.int64
         if len(leading) == 2:
             scalars["mask"] = np.bool_
-        reward = ring.fields[self.reward_column]
-        fields = [Field("reward", leading + reward.shape, reward.dtype)]
+        summed = ((name, ring.fields[column]) for name, column in self.sums)
+        fields = [Field(name, leading + field.shape, field.dtype) for name, field in summed]
         fields += [Field(name, leading, np.dtype(dtype)) for name, dtype in scalars.items()]
         if prioritized:
             fields.append(Field("sampling_probabilities", leading, np.dtype(np.float32)))
@@ -114,7 +120,8 @@ class Planner:
         else:
             space = self._new_workspace()
         space.locate(slots, literal)
-        space.sum_rewards()
+        for step in space.then:
+            step()
         if space.terminals is not None:
             space.terminals[:] = space.windows.terminals
         if space.mask is not None:
@@ -148,15 +155,24 @@ class _Workspace:
         self.by_priority = [flat[name] for name in _BY_PRIORITY if name in flat]
         in_place = flat["terminal"].dtype.char in "?bB"
         self.terminals = None if in_place else flat["terminal"]
+        planes = 3 if any(element.at == LAST for element in recipe.elements) else 2
         self.windows = Windows(
-            np.empty((2, count, episodes.stack_size), np.int64),
+            np.empty((planes, count, episodes.stack_size), np.int64),
             np.empty(count, np.int64),
             flat["terminal"].view(np.bool_) if in_place else np.empty(count, np.bool_),
             *(flat[name] for name in ("discount", "keys", "indices")),
         )
         self.locate = episodes.locator(self.windows)
-        rewards, sums = ring.columns[recipe.reward_column].rows, flat["reward"].reshape(count, -1)
-        self.sum_rewards = episodes.reward_summer(rewards, self.windows, sums)
+        self.then = [
+            episodes.reward_summer(
+                ring.columns[column].rows, self.windows, flat[name].reshape(count, -1)
+            )
+            for name, column in recipe.sums
+        ]
+        self._stacks = grids = self.windows.grids
+        if recipe.repeat_first or recipe.newest_first:
+            self._stacks, order = np.empty_like(grids), (recipe.repeat_first, recipe.newest_first)
+            self.then.append(functools.partial(arrange, grids, *order, self._stacks))
         self._columns = dict(ring.columns)  # The gather holds only their addresses.
         self.gather = Gather(self._moves(ring, recipe, self.outputs.arrays[split:]))
 
@@ -165,7 +181,7 @@ class _Workspace:
             Move(
                 ring.columns[element.column].source(),
                 ring.fields[element.column],
-                self.windows.grids[int(element.next)],
+                (self._stacks if element.stack else self.windows.grids)[element.at],
                 element.stack or 1,
                 out,
                 interleaved=not recipe.stack_first,

@@ -8,7 +8,7 @@ import numpy as np
 
 from replay.core.batches import Batch, Planner, Recipe
 from replay.core.columns import MemoryColumn
-from replay.core.episodes import Episodes
+from replay.core.episodes import FINAL, Episodes
 from replay.core.ring import Ring
 from replay.core.samplers import Sampler
 
@@ -92,6 +92,22 @@ class Engine:
                 for stream in streams.tolist():
                     self.require_room(stream, self.rows_needed(stream, 1))
             self._write_many(self._claim(streams, flags), values, priorities)
+
+    def add_run(self, stream: int, values: Sequence[np.ndarray], flags: np.ndarray) -> np.ndarray:
+        """Appends consecutive rows, at most a stream's worth, and returns their slots."""
+        with self.lock:
+            self.prepare_to_edit()
+            slots = self._claim(np.full(len(flags), stream), flags)
+            self._write_many(slots, values, None)
+            return slots
+
+    def finish(self, stream: int, values: Sequence[Any], terminal: bool) -> None:
+        """Closes an open episode with its final row, which may follow a terminal step."""
+        with self.lock:
+            if self.episodes.is_open(stream):
+                self.add(stream, values, FINAL)
+                if terminal:
+                    self.episodes.terminate(stream, back=1)
 
     def _claim(self, streams: np.ndarray, flags: np.ndarray) -> np.ndarray:
         """The next slot of each stream, after padding for those that start an episode."""

@@ -1,7 +1,7 @@
 """Where episodes start and end, what may be sampled, and which slots a sample is made of.
 
 One byte of flags describes each row. A step that is not terminal is always followed, in its
-stream, by a step or the final row of the same episode. Padding rows have no flags, and nothing
+stream, by a step or the final row of the same episode; a terminal one may have a final row. Padding rows have no flags, and nothing
 here needs them to exist.
 """
 
@@ -27,7 +27,9 @@ _KERNEL_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQfdFD"))
 class Windows(NamedTuple):
     """What `Episodes.locate` works out for N start slots."""
 
-    grids: np.ndarray  # [2, N, K]: the slots of each state and of each next state, oldest first
+    # [2 or 3, N, K], oldest first: the stack at the window's first row, at the row after the
+    # window and, if there is a third plane, at the window's last row.
+    grids: np.ndarray
     lengths: np.ndarray  # [N]: the steps that each window covers
     terminals: np.ndarray  # [N] bool
     discounts: np.ndarray  # [N] float32
@@ -78,6 +80,13 @@ class Episodes:
             self._flags[slot] = FINAL | self._flags[slot] & START
             self.steps -= 1
 
+    def terminate(self, stream: int, back: int = 0) -> None:
+        """Makes a step terminal after the fact: the newest, or the one before a final row."""
+        size = self._ring.stream_capacity
+        slot = stream * size + (self._counts[stream] - 1 - back) % size
+        if self._flags[slot] & STEP:
+            self._flags[slot] |= TERMINAL
+
     def extend(self, stream: int, flags: int) -> int:
         """`append` for one row of an open episode. If none is open it returns -1 instead."""
         size, count, known = self._ring.stream_capacity, self._counts[stream], self._flags
@@ -116,7 +125,8 @@ class Episodes:
         """A function of (start slots, literal) that fills `out`. `NO_ROW` gives zeros.
 
         A literal stack or window is simply the neighbouring slots, whatever they hold, and so is
-        that of a slot that is not sampleable.
+        that of a slot that is no step or has lost its history. Otherwise a frame that is not
+        stored, before an episode's start or after its newest row, is `NO_ROW`.
         """
         ring = self._ring
         state = self.flags, ring.counts, ring.key_offsets, ring.stream_capacity, self.powers
@@ -177,14 +187,14 @@ def _history(flags: np.ndarray, slot: int, first: int, size: int, older: int, st
 
 @inlined
 def _window(flags: np.ndarray, slot: int, first: int, size: int, newer: int, horizon: int) -> int:
-    """The steps in a slot's window, or 0 if it is not a step or its window is not known yet."""
+    """The steps in a slot's window: 0 if it is no step, and negated if more are still to come."""
     length, row = 0, flags[slot]
     while length < horizon and row & STEP:
         length += 1
         if row & TERMINAL:
             break
         if length > newer:
-            return 0
+            return -length
         row = flags[_shift(slot, length, first, size)]
     return length
 
@@ -205,7 +215,7 @@ def _sampleable(
         out[i] = False
         if 0 <= slot < size * len(counts):
             _, first, older, newer = _place(counts, size, slot)
-            if _window(flags, slot, first, size, newer, horizon):
+            if _window(flags, slot, first, size, newer, horizon) > 0:
                 out[i] = _history(flags, slot, first, size, older, stack) >= 0
 
 
@@ -229,14 +239,15 @@ def _locate(
     for i, slot in enumerate(slots):
         indices[i] = slot
         if slot == NO_ROW:
-            for k in range(stack):
-                grids[0, i, k] = grids[1, i, k] = NO_ROW
+            grids[:, i] = NO_ROW
             lengths[i], terminals[i], discounts[i], keys[i] = 0, False, 0, -1
             continue
         stream, first, older, newer = _place(counts, size, slot)
-        history = _history(flags, slot, first, size, older, stack)
-        length = _window(flags, slot, first, size, newer, horizon)
-        as_stored = literal or history < 0 or length == 0
+        history = length = 0
+        if not literal:
+            history = _history(flags, slot, first, size, older, stack)
+            length = abs(_window(flags, slot, first, size, newer, horizon))
+        as_stored = history < 0 or length == 0
         if as_stored:
             history, length = stack, 1
             while length < horizon and not flags[_shift(slot, length - 1, first, size)] & TERMINAL:
@@ -247,8 +258,12 @@ def _locate(
             grids[0, i, k] = _shift(slot, -back, first, size) if back <= history else NO_ROW
             back -= length
             grids[1, i, k] = _shift(slot, -back, first, size) if back <= history else NO_ROW
-        if terminal and not as_stored:
-            grids[1, i, stack - 1] = NO_ROW
+            if len(grids) == 3:
+                grids[2, i, k] = _shift(slot, -back - 1, first, size) if back < history else NO_ROW
+        if not as_stored:
+            after = flags[_shift(slot, length, first, size)]
+            if length > newer or (terminal and after != FINAL):
+                grids[1, i, stack - 1] = NO_ROW
         lengths[i], terminals[i], discounts[i] = length, terminal, 0 if terminal else powers[length]
         keys[i] = (counts[stream] - 1 - newer + key_offsets[stream]) * len(counts) + stream
 
@@ -318,3 +333,16 @@ def _append(
         flags[slot] = row
         counts[stream] += 1
     return used, gained
+
+
+@kernel
+def arrange(grids: np.ndarray, repeat_first: bool, newest_first: bool, out: np.ndarray) -> None:
+    """Copies stacks, with an episode's first frame in place of the zeros before it, or reversed."""
+    stack = grids.shape[2]
+    for plane in range(len(grids)):
+        for i in range(grids.shape[1]):
+            later = NO_ROW
+            for back in range(stack):
+                slot = grids[plane, i, stack - 1 - back]
+                later = later if slot == NO_ROW and repeat_first else slot
+                out[plane, i, back if newest_first else stack - 1 - back] = later

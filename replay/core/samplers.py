@@ -14,6 +14,10 @@ from replay.core.priorities import Priorities
 from replay.core.ring import Ring
 
 
+def accept_all(slots: np.ndarray) -> np.ndarray:
+    return np.ones(len(slots), np.bool_)
+
+
 class Rule(NamedTuple):
     """Which slots may be drawn."""
 
@@ -35,7 +39,8 @@ class UniformSampler:
 
     def draw(self, count: int, rule: Rule) -> np.ndarray:
         ring, (accepts, (oldest, newest), limit) = self._ring, rule
-        found, tried, size = _NONE, 0, count + count // 4 + 4
+        found, tried = _NONE, 0
+        size = count if accepts is accept_all else count + count // 4 + 4
         while True:
             slots = np.empty(size, np.int64)
             fractions = self.generator.random(size)
@@ -43,6 +48,8 @@ class UniformSampler:
             if not choices:  # Asking too early leaves later draws as they would have been.
                 self.generator.bit_generator.advance(-size)  # type: ignore[attr-defined]
                 return found
+            if accepts is accept_all:
+                return slots
             accepted = accepts(slots)
             if limit is not None and tried - len(found) + size >= limit:
                 accepted &= np.cumsum(~accepted) + tried - len(found) < limit
