@@ -36,8 +36,9 @@ def load(
         raise ValueError(f"{run.path} was not set up through gin, so its agent cannot be rebuilt.")
     for buffer in "WrappedReplayBuffer", "WrappedPrioritizedReplayBuffer":  # Nothing is stored.
         gin.bind_parameter(f"{buffer}.replay_capacity", 1000)
-        gin.bind_parameter(f"{buffer}.storage", "memory")
-        gin.bind_parameter(f"{buffer}.storage_dir", None)
+        for owner in buffer, buffer.replace("Wrapped", "OutOfGraph"):
+            gin.bind_parameter(f"{owner}.storage", "memory")
+            gin.bind_parameter(f"{owner}.storage_dir", None)
     settings = {**gin.get_bindings("Runner"), **gin.get_bindings("TrainRunner")}
     environment = open_environment(settings.get("create_environment_fn", create_atari_environment))
     agent = settings.get("create_agent_fn", create_agent)(environment, summary_writer=None)

@@ -105,9 +105,9 @@ def unused_bindings(*built: Any) -> list[str]:
     """Returns the bindings that reached no call, or that an object in `built` says it ignores."""
     return [
         binding_name(scope, selector, parameter)
-        for scope, selector, parameter, _ in bindings()
+        for scope, selector, parameter, value in bindings()
         if not _was_passed(scope, selector, parameter)
-        or any(_ignores(each, find(selector).wrapped, parameter) for each in built)
+        or any(_ignores(each, find(selector).wrapped, parameter, value) for each in built)
     ]
 
 
@@ -119,6 +119,10 @@ def _was_passed(scope: str, selector: str, parameter: str) -> bool:
     )
 
 
-def _ignores(built: Any, configurable: Any, parameter: str) -> bool:
-    is_its_class = inspect.isclass(configurable) and isinstance(built, configurable)
-    return is_its_class and parameter in getattr(built, "_ignored_parameters", set)()
+def _ignores(built: Any, configurable: Any, parameter: str, value: Any) -> bool:
+    if not (inspect.isclass(configurable) and isinstance(built, configurable)):
+        return False
+    # An operative configuration spells out every default, and should load without warnings.
+    declared = inspect.signature(configurable).parameters.get(parameter)
+    is_default = declared is not None and _as_text(declared.default) == _as_text(value)
+    return not is_default and parameter in getattr(built, "_ignored_parameters", set)()

@@ -5,6 +5,7 @@ import pickle
 import random
 import shutil
 
+import gin
 import gymnasium
 import numpy as np
 import pytest
@@ -100,7 +101,7 @@ DQNAgent.min_replay_history = 40
 DQNAgent.epsilon_decay_period = 40
 WrappedReplayBuffer.replay_capacity = 1000
 WrappedReplayBuffer.batch_size = 4"""
-        tiny.gin.clear_config()
+        gin.clear_config()
         agents.load_gin_configs(["dqn_atari"], [bindings])
         agents.create_runner(directory).run_experiment()
         return directory
@@ -261,3 +262,18 @@ def test_any_agent_with_dopamines_protocol_runs_and_resumes_on_global_generators
 
     assert len(actions("a", 1)) < len(actions("a", 2))
     assert actions("a", 2) == actions("b", 2)
+
+
+def test_a_stored_run_of_format_1_resumes_from_its_own_config(tmp_path, caplog):
+    run = shutil.copytree(tiny.DATA / "runs" / "format1", tmp_path / "run")
+    (first,) = tiny.metrics(run)
+    agents.load_gin_configs([run / "config.gin"], ["Runner.num_iterations = 2"])
+    runner = agents.create_runner(run)
+    assert (
+        runner._agent.training_steps == len(runner._agent._replay.memory) == first["training_steps"]
+    )
+    np.testing.assert_equal(runner._agent.get_weights(), RunDirectory(run).read_best()["online"])
+    runner.run_experiment()
+    assert [row["iteration"] for row in tiny.metrics(run)] == [0, 1]
+    assert tiny.metrics(run)[0] == first
+    assert "no effect" not in caplog.text
