@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import gin
 import gymnasium
@@ -226,7 +226,9 @@ class Runner:
                 self._play(phase, self._max_steps_per_episode, bar)
 
     def _play(self, phase: Phase, max_steps: int, bar: tqdm) -> int:
-        self._exit_if_asked()
+        if self._stop.signal_number is not None:
+            bar.close()
+            self._exit(self._stop.signal_number)
         start, seed = time.perf_counter(), int(self._rng.integers(2**31))
         steps, total = play_episode(
             self._agent, self._environment, seed, max_steps, self._clip_rewards, bar.update
@@ -238,13 +240,11 @@ class Runner:
         bar.set_postfix_str(f"last return {total:g}", refresh=False)
         return steps
 
-    def _exit_if_asked(self) -> None:
-        if self._stop.signal_number is None:
-            return
+    def _exit(self, signal_number: int) -> NoReturn:
         if self._unsaved:
             self._checkpointer.save(self._progress, self._replay_save_period > 0, interrupted=True)
         _log.info("Stopped. The same command resumes the run.")
-        raise SystemExit(128 + self._stop.signal_number)
+        raise SystemExit(128 + signal_number)
 
     def _bar(self, phase: str, total: int | None, done: int) -> tqdm:
         return tqdm(
