@@ -6,7 +6,7 @@ from replay import nest
 from replay.buffer.schema import ReplayElement, dotted
 from replay.checkpoint import names
 from replay.checkpoint.folder import Location
-from replay.checkpoint.saved import Dopamines, Ours, open_checkpoint
+from replay.checkpoint.saved import MAIN, Dopamines, Ours, open_checkpoint
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
 from replay.prioritized_replay_buffer import OutOfGraphPrioritizedReplayBuffer
 
@@ -23,6 +23,7 @@ def restore_buffer(
     `options` go to the constructor. Dopamine's files do not record `gamma` or `batch_size`.
     """
     saved = open_checkpoint(directory, suffix)
+    saved.require_kind(MAIN)
     prioritized = names.PRIORITIES in saved.items
     cls = OutOfGraphPrioritizedReplayBuffer if prioritized else OutOfGraphReplayBuffer
     buffer = cls(**(_arguments(saved) | options))

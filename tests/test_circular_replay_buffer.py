@@ -177,7 +177,8 @@ def test_a_refused_vector_add_changes_no_stream(change, text):
 
 def test_sampling_too_early_and_out_of_attempts_give_dopamines_texts():
     buffer = play(counter(stack_size=4, capacity=7, update_horizon=3), [1])
-    text = r"^Cannot sample a batch with fewer than stack size \(4\) \+ update_horizon \(3\) transitions\.$"
+    text = r"^Cannot sample a batch with fewer than stack size \(4\) \+ update_horizon \(3\) "
+    text += r"transitions\.$"
     for sample in (buffer.sample, buffer.sample_transition_batch):
         with pytest.raises(RuntimeError, match=text):
             sample()

@@ -10,7 +10,7 @@ from replay.checkpoint import names, npy, pickles, writer
 from replay.checkpoint.errors import CheckpointMismatchError
 from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load, RowShapeError
-from replay.checkpoint.saved import Dopamines, Ours, open_checkpoint
+from replay.checkpoint.saved import MAIN, Dopamines, Ours, open_checkpoint
 from replay.core.fields import whole_number
 
 
@@ -53,6 +53,7 @@ class Persistent(Stageable):
         With `strict`, a checkpoint must match the buffer's shapes, dtypes and stack size.
         """
         saved = open_checkpoint(checkpoint_dir, suffix)
+        saved.require_kind(MAIN)
         with self._exclusively() as areas:
             live = self._attributes()
             self._require_files(saved, live)

@@ -44,7 +44,7 @@ def encode(array: np.ndarray) -> bytes:
     return encode_header(array.shape, array.dtype) + array.tobytes()
 
 
-def read_header(start: bytes) -> Header:
+def read_header(start: bytes, objects: bool = False) -> Header:
     file = io.BytesIO(start)
     readers = {(1, 0): npy_format.read_array_header_1_0, (2, 0): npy_format.read_array_header_2_0}
     if (version := npy_format.read_magic(file)) not in readers:
@@ -52,7 +52,7 @@ def read_header(start: bytes) -> Header:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # numpy remarks on headers that Python 2 wrote.
         shape, fortran_order, dtype = readers[version](file)
-    if dtype.hasobject or dtype.subdtype or any(size < 0 for size in shape):
+    if (dtype.hasobject and not objects) or dtype.subdtype or any(size < 0 for size in shape):
         raise ValueError(f"it declares shape {shape} and dtype {dtype}")
     return Header(shape, dtype, fortran_order, file.tell())
 

@@ -23,7 +23,7 @@ def _empty_array(*_: Any) -> np.ndarray:
 
 def _dtype(code: Any, *_: Any) -> np.dtype:
     dtype = np.dtype(code, copy=True) if isinstance(code, str) else None  # type: ignore[call-overload]
-    if dtype is None or dtype.kind not in "biufcSU":
+    if dtype is None or dtype.kind not in "biufcSUO":
         raise pickle.UnpicklingError(f"dtype {code!r} is not allowed")
     return dtype
 
@@ -32,15 +32,20 @@ def _scalar(dtype: np.dtype, data: Any) -> Any:
     return _array_from(data, dtype, (), "C")[()]
 
 
-def _array_from(data: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+def _checked_data(data: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    """An array's content: its bytes or, if it is of objects, a list of them."""
     data = data.encode("latin1") if isinstance(data, str) else data
-    if not isinstance(data, bytes | bytearray) or not isinstance(dtype, np.dtype):
+    if not isinstance(data, list if dtype.hasobject else bytes | bytearray):
         raise pickle.UnpicklingError("an array's data is malformed")
-    if math.prod(shape) * dtype.itemsize != len(data):
-        raise pickle.UnpicklingError(
-            f"an array declares shape {shape}, but holds {len(data)} bytes"
-        )
-    return np.ndarray(shape, dtype, data, order=order).copy()
+    if math.prod(shape) * (1 if dtype.hasobject else dtype.itemsize) != len(data):
+        raise pickle.UnpicklingError(f"an array declares shape {shape}, but holds {len(data)}")
+    return data
+
+
+def _array_from(data: Any, dtype: np.dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    if not isinstance(dtype, np.dtype) or dtype.hasobject:
+        raise pickle.UnpicklingError("an array's dtype is malformed")
+    return np.ndarray(shape, dtype, _checked_data(data, dtype, shape), order=order).copy()
 
 
 def _new_object(cls: Any, *_: Any) -> Any:
@@ -104,8 +109,9 @@ class _Unpickler(pickle._Unpickler):
             self.stack[-1] = target.newbyteorder(state[1]).__reduce__()[2]
         elif isinstance(target, np.ndarray):
             _, shape, dtype, fortran_order, data = state
-            array = _array_from(data, dtype, shape, "F" if fortran_order else "C")
-            self.stack[-1] = array.__reduce__()[2]
+            if not isinstance(dtype, np.dtype) or target.size:
+                raise pickle.UnpicklingError("an array is malformed")
+            self.stack[-1] = 1, shape, dtype, bool(fortran_order), _checked_data(data, dtype, shape)
         elif type(target) not in (SavedSumTree, collections.OrderedDict, *self._classes.values()):
             raise pickle.UnpicklingError(f"it sets the state of a {type(target).__name__}")
         pickle._Unpickler.load_build(self)  # type: ignore[attr-defined]

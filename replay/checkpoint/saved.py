@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay.checkpoint import manifest, members, names, npy, pickles, trees
-from replay.checkpoint.errors import damaged, missing, reading
+from replay.checkpoint.errors import CheckpointMismatchError, damaged, missing, reading
 from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES, File, ListedFile, PlainFile
 from replay.checkpoint.folder import Folder, Location, open_folder
 
+MAIN = "main"
 _MAX_COUNT = 2**53
 _PICKLE_BYTES_PER_ROW = 160  # Python 2 wrote a sum tree's floats as escaped text.
 
@@ -47,6 +48,18 @@ class Saved(abc.ABC):
     def columns(self) -> list[str]:
         prefix = names.STORE_FILENAME_PREFIX
         return [item.removeprefix(prefix) for item in self.items if item.startswith(prefix)]
+
+    @property
+    def kind(self) -> str:
+        """The front door that wrote it."""
+        return self.settings.get("kind", MAIN)
+
+    def require_kind(self, kind: str) -> None:
+        if self.kind != kind:
+            raise CheckpointMismatchError(
+                f"Checkpoint {self.suffix} in {self.folder.location} is of a {self.kind} buffer, "
+                f"not of a {kind} one."
+            )
 
     @abc.abstractmethod
     def file(self, item: str) -> File:
@@ -182,6 +195,16 @@ def open_checkpoint(directory: Location, suffix: int | str) -> Ours | Dopamines:
     if marked or (not files and names.manifest(suffix) in present):
         return Ours(folder, suffix, present, names.manifest(suffix))
     return Dopamines(folder, suffix, present)
+
+
+def open_of_kind(directory: Location, suffix: int | str, kind: str) -> Ours:
+    """A checkpoint that the front door named `kind` wrote."""
+    saved = open_checkpoint(directory, suffix)
+    if not saved.items:
+        raise missing(saved.folder.path(names.manifest(saved.suffix)))
+    saved.require_kind(kind)
+    assert isinstance(saved, Ours)
+    return saved
 
 
 def _standard_gzip_files(present: set[str], suffix: str) -> list[str]:

@@ -9,7 +9,7 @@ from replay.checkpoint import names
 from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError, reading
 from replay.checkpoint.files import MAX_ITEM_BYTES, File
 from replay.checkpoint.folder import Location
-from replay.checkpoint.saved import Dopamines, Layout, Ours, open_checkpoint
+from replay.checkpoint.saved import MAIN, Dopamines, Layout, Ours, open_checkpoint
 from replay.compat.padding import derive_flags, end_flags
 from replay.core.episodes import FINAL, START, STEP, TERMINAL
 from replay.core.priorities import Priorities
@@ -68,9 +68,12 @@ def describe(directory: Location, suffix: int | str) -> dict[str, Any]:
     saved = open_checkpoint(directory, suffix)
     layout = saved.layout()
     columns = {name: saved.column(names.column(name), layout) for name in saved.columns}
-    rewards = _per_row(saved, names.column("reward"), layout, lambda rows: rows.real.sum(1, float))
-    streams = _streams(saved, layout)
-    returns = np.concatenate([_returns(flags, rewards[slots]) for slots, flags in streams])
+    streams, returns = _streams(saved, layout), np.empty(0)
+    if "reward" in columns:
+        item = names.column("reward")
+        rewards = _per_row(saved, item, layout, lambda rows: rows.real.sum(1, float))
+        returns = np.concatenate([_returns(flags, rewards[slots]) for slots, flags in streams])
+    padded = layout.padding is not None and saved.kind == MAIN
     summary = {f.__name__: float(f(returns)) for f in (np.mean, np.min, np.max) if len(returns)}
     return {
         "suffix": saved.suffix,
@@ -81,11 +84,11 @@ def describe(directory: Location, suffix: int | str) -> dict[str, Any]:
         },
         "capacity": layout.capacity,
         "num_streams": len(layout.counts),
-        "stack_size": None if layout.padding is None else layout.padding + 1,
-        "prioritized": names.PRIORITIES in saved.items,
+        "stack_size": (layout.padding or 0) + 1 if padded else None,
+        "prioritized": names.PRIORITIES in saved.items or saved.settings.get("prioritized", False),
         "rows": sum(len(slots) for slots, _ in streams),
         "steps": sum(int(np.count_nonzero(flags & STEP)) for _, flags in streams),
-        "episodes": sum(int(np.count_nonzero(flags & (TERMINAL | FINAL))) for _, flags in streams),
+        "episodes": sum(int(np.count_nonzero(_ends(flags))) for _, flags in streams),
         "returns": summary or None,
         "bytes_on_disk": sum(saved.file(item).size() for item in saved.items),
         "bytes_in_memory": sum(file.header.data_bytes for file in columns.values()),
@@ -126,8 +129,14 @@ def _streams(saved: Ours | Dopamines, layout: Layout) -> list[tuple[np.ndarray, 
     return [(slots, derive_flags(ends, layout.padding or 0, layout.counts[0] > size, blank.take))]
 
 
+def _ends(flags: np.ndarray) -> np.ndarray:
+    """One row of each ended episode: a final row that follows a terminal step is not counted."""
+    after_terminal = np.append(False, flags[:-1] & TERMINAL != 0)[: len(flags)]
+    return (flags & (TERMINAL | FINAL) != 0) & ~(after_terminal & (flags == FINAL))
+
+
 def _returns(flags: np.ndarray, rewards: np.ndarray) -> np.ndarray:
     episodes = np.cumsum(flags & START != 0)  # 0 for the rows of an episode whose start is gone.
     totals = np.bincount(episodes, np.where(flags & STEP, rewards, 0))
-    ended = episodes[flags & (TERMINAL | FINAL) != 0]
+    ended = episodes[_ends(flags)]
     return totals[ended[ended > 0]]

@@ -64,13 +64,17 @@ class MemoryColumn:
 
 
 class DiskColumn(MemoryColumn):
-    """Rows in a memory-mapped scratch file, which is deleted with the column."""
+    """Rows in a memory-mapped file. Unless it is given a name, it is deleted with the column."""
 
-    def __init__(self, field: Field, capacity: int, directory: Path) -> None:
+    def __init__(
+        self, field: Field, capacity: int, directory: Path, name: str | None = None
+    ) -> None:
         self._recipe = field, capacity, directory
         handle, path = tempfile.mkstemp(_FILE_SUFFIX, _FILE_PREFIX, directory)
         file = os.fdopen(handle, "r+b")
         self._finalizer = weakref.finalize(self, _delete, file, path, os.getpid())
+        if name is not None:  # A new file: a buffer that still maps the old one keeps its rows.
+            os.replace(path, directory / name)
         try:
             mapping = _map(file, max(1, capacity * field.nbytes))
         except OSError as error:

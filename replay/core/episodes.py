@@ -1,8 +1,8 @@
 """Where episodes start and end, what may be sampled, and which slots a sample is made of.
 
 One byte of flags describes each row. A step that is not terminal is always followed, in its
-stream, by a step or the final row of the same episode; a terminal one may have a final row. Padding rows have no flags, and nothing
-here needs them to exist.
+stream, by a step or the final row of the same episode; a terminal one may have a final row.
+Padding rows have no flags, and nothing here needs them to exist.
 """
 
 import functools

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replay.core.jit import kernel
-from replay.core.sum_tree import Tree
+from replay.core.sum_tree import MinTree, Tree
 
 _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
 
@@ -13,7 +13,7 @@ _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
 class Priorities:
     """A priority for each slot."""
 
-    def __init__(self, capacity: int, alpha: float = 1.0) -> None:
+    def __init__(self, capacity: int, alpha: float = 1.0, with_minimum: bool = False) -> None:
         if not 0 <= alpha < np.inf:
             raise ValueError(f"alpha must be finite and not negative, got {alpha}.")
         self.capacity = capacity
@@ -23,6 +23,7 @@ class Priorities:
         # Sampling needs no sums of raw priorities, so they are brought up to date on demand.
         self._raw = self.masses if alpha == 1 else Tree(capacity)
         self._raw_sums_stale = False
+        self._minima = MinTree(self.masses.leaves) if with_minimum else None
         self._limit = min(float(np.finfo(np.float32).max), _LARGEST_MASS ** (1 / max(alpha, 1)))
 
     @property
@@ -32,7 +33,15 @@ class Priorities:
 
     @property
     def nbytes(self) -> int:
-        return self.masses.nbytes * (1 if self._raw is self.masses else 2)
+        return self.masses.nbytes * (
+            1 + (self._raw is not self.masses) + (self._minima is not None)
+        )
+
+    @property
+    def smallest_mass(self) -> float:
+        """The smallest mass above zero. It is kept only `with_minimum`."""
+        assert self._minima is not None
+        return self._minima.smallest
 
     def raw_tree(self) -> Tree:
         if self._raw_sums_stale:
@@ -66,6 +75,8 @@ class Priorities:
         if self._raw is not self.masses:
             self._raw.leaves[slot] = value
             self._raw_sums_stale = True
+        if self._minima is not None:
+            self._minima.update(np.array([slot]), self.masses.leaves)
         if value > self.largest_seen:
             self.largest_seen = value
 
@@ -74,6 +85,8 @@ class Priorities:
         masses = np.empty(len(values))
         largest = _assign(self._raw.leaves, slots, values, self.alpha, masses)
         self.masses.set_many(slots, masses)
+        if self._minima is not None:
+            self._minima.update(slots, self.masses.leaves)
         self._raw_sums_stale = self._raw is not self.masses
         self.largest_seen = max(self.largest_seen, largest)
 
@@ -82,6 +95,8 @@ class Priorities:
             _masses(self._raw.leaves, self.alpha, self.masses.leaves)
             self._raw_sums_stale = True
         self.masses.rebuild()
+        if self._minima is not None:
+            self._minima = MinTree(self.masses.leaves)
 
 
 @kernel

@@ -58,12 +58,21 @@ def _zeros(field: Field, capacity: int) -> np.ndarray:
         raise MemoryError(f"No room for {capacity:,} rows of {field.name}.") from None
 
 
-def _on_disk(fields: Sequence[Field], capacity: int, directory: Path) -> dict[str, Column]:
+def named_files(fields: Sequence[Field], capacity: int, prefix: str) -> dict[str, Column]:
+    """Columns on disk, in the files `<prefix>_<field>.dat`, which are left behind."""
+    directory, start = os.path.split(prefix)
+    return _on_disk(fields, capacity, Path(directory).absolute(), start)
+
+
+def _on_disk(
+    fields: Sequence[Field], capacity: int, directory: Path, prefix: str | None = None
+) -> dict[str, Column]:
     prepare_directory(directory, capacity * sum(field.nbytes for field in fields))
     columns: dict[str, Column] = {}
     try:
         for field in fields:
-            columns[field.name] = DiskColumn(field, capacity, directory)
+            name = None if prefix is None else f"{prefix}_{field.name.replace(os.sep, '_')}.dat"
+            columns[field.name] = DiskColumn(field, capacity, directory, name)
     except OSError:
         for column in columns.values():
             column.close()

@@ -51,6 +51,32 @@ class Tree:
         return leaves
 
 
+class MinTree:
+    """The smallest positive leaf, kept as `Tree` keeps the sum. Infinite if there is none."""
+
+    def __init__(self, leaves: np.ndarray) -> None:
+        self._heap = np.full(2 * len(leaves), np.inf)
+        _set_minima(self._heap, np.flatnonzero(leaves), leaves)
+
+    @property
+    def smallest(self) -> float:
+        return self._heap.item(1)
+
+    def update(self, changed: np.ndarray, leaves: np.ndarray) -> None:
+        _set_minima(self._heap, changed, leaves)
+
+
+@kernel
+def _set_minima(heap: np.ndarray, changed: np.ndarray, leaves: np.ndarray) -> None:
+    for leaf in changed:
+        heap[len(leaves) + leaf] = leaves[leaf] if leaves[leaf] > 0 else np.inf
+    for leaf in changed:
+        node = (len(leaves) + leaf) >> 1
+        while node and heap[node] != min(heap[2 * node], heap[2 * node + 1]):
+            heap[node] = min(heap[2 * node], heap[2 * node + 1])
+            node >>= 1
+
+
 @kernel
 def _set_one(heap: np.ndarray, leaf: int, value: float) -> None:
     node = len(heap) // 2 + leaf

@@ -27,7 +27,7 @@ def test_files_go_with_close_or_with_the_buffer_and_two_buffers_share_a_folder(t
 def test_the_files_of_a_killed_process_are_cleared_and_others_are_left(tmp_path):
     code = """
         import os, sys, replay
-        buffer = replay.OutOfGraphReplayBuffer((1,), 1, 9, 1, storage="disk", storage_dir=sys.argv[1])
+        kept = replay.OutOfGraphReplayBuffer((1,), 1, 9, 1, storage="disk", storage_dir=sys.argv[1])
         os._exit(0)
     """
     run_python(code, tmp_path)

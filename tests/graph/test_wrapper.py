@@ -53,7 +53,8 @@ class Fixed:
 @pytest.mark.parametrize(
     ("options", "text"),
     [
-        ({"update_horizon": 32}, r"Update horizon \(32\) should be significantly smaller than replay capacity \(32\)\."),
+        ({"update_horizon": 32}, r"Update horizon \(32\) should be significantly smaller than "
+                                 r"replay capacity \(32\)\."),
         ({"update_horizon": 0}, r"Update horizon must be positive\."),
         ({"gamma": -1}, r"Discount factor \(gamma\) must be in \[0, 1\]\."),
         ({"staging_depth": 0}, "staging_depth must be at least 1"),
@@ -237,7 +238,8 @@ def test_the_worker_copies_batches_to_the_device():
     printed = run_python("""
         import tensorflow as tf, replay
         cpu = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
         buffer = replay.WrappedReplayBuffer((1,), 1, True, 9, 2, device="/cpu:1")
         buffer.add([3], 0, 0, True)
         state = buffer.sample()["state"]

@@ -1,0 +1,215 @@
+"""The uniform keyed buffer."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from replay.checkpoint.folder import Location
+from replay.core.fields import whole_number
+from replay.core.samplers import make_generator
+from replay.core.storage import make_columns, named_files
+from replay.keyed import checkpoints, files
+from replay.keyed.intake import Intake
+from replay.keyed.layout import Layout
+from replay.keyed.store import Store, private_values, ring_capacity
+
+Arrays = dict[str, np.ndarray]
+_RETIRED_KEYWORDS = ("obs_shape", "act_dim", "is_discrete_action")
+
+
+class ReplayBuffer:
+    """A ring of `size` steps, each a value for every field of `env_dict`.
+
+    Args:
+        size: How many steps it holds.
+        env_dict: Maps each field's name to a dict of `shape` (1) and `dtype` (`default_dtype`).
+        next_of: Fields that also have a `next_<name>`, which shares their storage.
+        stack_compress: Fields whose last axis is a sliding window, stored a slice at a time.
+        default_dtype: float32 if None.
+        Nstep: A dict of `size`, and optionally `gamma`, `rew`, `next` and `discount`.
+        mmap_prefix: Keep each field in the file `<prefix>_<name>.dat`.
+        seed: For the buffer's own generator. None takes one from numpy's global state.
+        storage: "memory", "compressed", or "disk" with `storage_dir`.
+    """
+
+    def __init__(
+        self,
+        size: int | float,
+        env_dict: Mapping[str, Any] | None = None,
+        *,
+        next_of: Any = None,
+        stack_compress: Any = None,
+        default_dtype: Any = None,
+        Nstep: Mapping[str, Any] | None = None,
+        mmap_prefix: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        storage: str = "memory",
+        storage_dir: str | os.PathLike[str] | None = None,
+        **retired: Any,
+    ) -> None:
+        _check_retired(retired)
+        size = whole_number("size", size)
+        self._layout = layout = Layout(env_dict, next_of, stack_compress, default_dtype, Nstep)
+        generator, capacity = make_generator(seed), ring_capacity(layout, size)
+        if mmap_prefix is None:
+            columns = make_columns(layout.columns, capacity, 1, storage, storage_dir)
+        elif storage == "memory":
+            columns = named_files(layout.columns, capacity, os.fspath(mmap_prefix))
+        else:
+            raise ValueError(f"mmap_prefix cannot be combined with storage={storage!r}.")
+        self._store, self._intake = Store(layout, size, columns, generator), Intake(layout.fields)
+        self._episode_start = 0
+
+    def add(self, **fields: Any) -> int | None:
+        """Stores one step or many. Returns the first slot filled, or None if all must wait."""
+        store = self._store
+        row = self._intake.one_row(fields)
+        rows = self._intake.rows(fields) if row is None else None
+        with store.engine.lock:
+            before = store.released
+            if rows is None:
+                store.add_row(row or [])
+            else:
+                store.add_rows(*rows)
+            return before % store.size if store.released > before else None
+
+    def on_episode_end(self) -> None:
+        """Ends every open n-step window here, which releases the steps that were waiting."""
+        with self._store.engine.lock:
+            self._store.end_episode()
+            self._episode_start = self._store.released
+
+    def sample(self, batch_size: int) -> Arrays:
+        """`[B, *shape]` arrays by name, drawn uniformly with replacement."""
+        store = self._store
+        with store.engine.lock:
+            count = self._sample_size(batch_size)
+            return store.read(store.draw(count) if count else np.empty(0, np.int64))
+
+    def _sample_size(self, batch_size: int) -> int:
+        count = whole_number("batch_size", batch_size, 0)
+        if self._store.released:
+            return count
+        if not self._store.added:
+            raise ValueError("Cannot sample from an empty buffer. Add a step first.")
+        warnings.warn("Every step is still waiting for Nstep, so the batch is empty.", stacklevel=3)
+        return 0
+
+    def _encode_sample(self, idx: Any) -> Arrays:
+        """The rows in these slots. A slot that was never filled reads as zeros."""
+        indexes = self._indexes(idx)
+        with self._store.engine.lock:
+            return self._store.read(self._store.ring_slots(indexes))
+
+    def _indexes(self, idx: Any) -> np.ndarray:
+        indexes, size = np.asarray(idx).reshape(-1), self._store.size
+        whole = indexes.dtype.kind in "iu"
+        if indexes.size and not (whole and 0 <= indexes.min() <= indexes.max() < size):
+            raise IndexError(f"Indexes must be whole numbers in [0, {size}), got {idx}.")
+        return indexes.astype(np.int64)
+
+    def get_all_transitions(self, shuffle: bool = False) -> Arrays:
+        """Every stored row, in slot order or shuffled."""
+        with self._store.engine.lock:
+            indexes = np.arange(self.get_stored_size())
+            if shuffle:
+                self._store.engine.sampler.generator.shuffle(indexes)
+            return self._encode_sample(indexes)
+
+    def clear(self) -> None:
+        """Forgets every step."""
+        with self._store.engine.lock:
+            self._store.clear()
+            self._episode_start = 0
+
+    def get_stored_size(self) -> int:
+        """The rows that can be sampled."""
+        return min(self._store.released, self._store.size)
+
+    def get_buffer_size(self) -> int:
+        """The most rows that it can hold."""
+        return self._store.size
+
+    def get_next_index(self) -> int:
+        """The slot that is filled next."""
+        return self._store.released % self._store.size
+
+    def get_current_episode_len(self) -> int:
+        """The rows stored since `on_episode_end`."""
+        return self._store.released - self._episode_start
+
+    def is_Nstep(self) -> bool:
+        """Whether the buffer was built with `Nstep`."""
+        return self._layout.is_nstep
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that the buffer takes."""
+        pools = private_values(self._store.overlaps).values()
+        return self._store.engine.nbytes + sum(pool.nbytes for pool in pools)
+
+    def save_transitions(self, file: files.File, *, safe: bool = True) -> None:
+        """Writes the stored rows as cpprb does. Without `safe`, `next_of` fields take no room."""
+        next_of = {} if safe else self._layout.next_of
+        files.write_transitions(file, self.get_all_transitions(), self.is_Nstep(), next_of)
+
+    def load_transitions(self, file: files.File) -> None:
+        """Appends the rows of a file of ours or cpprb's, without applying `Nstep` again."""
+        data, nstep = files.read_transitions(file)
+        if nstep != self.is_Nstep():
+            raise ValueError(
+                f"The file was saved with{'' if nstep else 'out'} Nstep, unlike this buffer."
+            )
+        layout = self._layout
+        given = data.pop(layout.discount_key, None) if layout.discount_key else None
+        rows, count = self._intake.rows(data)
+        full = np.full(count, float(layout.gamma) ** layout.horizon)
+        discounts = np.asarray(full if given is None else given, np.float32).reshape(count, 1)
+        with self._store.engine.lock:
+            self._append_transitions(rows, count, discounts)
+
+    def _append_transitions(self, rows: Arrays, count: int, discounts: np.ndarray) -> None:
+        self.on_episode_end()
+        self._store.add_rows(rows, count, discounts)
+        self._episode_start = self._store.released
+
+    def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
+        """Writes a crash-safe checkpoint of everything: waiting steps and the generator too."""
+        with self._store.engine.lock:
+            checkpoints.save(
+                self._store, self._settings(), self._state(), checkpoint_dir, iteration_number
+            )
+
+    def load(self, checkpoint_dir: Location, suffix: int | str) -> None:
+        """Becomes the buffer that `save` wrote, or raises and changes nothing."""
+        with self._store.engine.lock:
+            self._restore(checkpoints.load(self._store, self._settings(), checkpoint_dir, suffix))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"size": self._store.size, "prioritized": False, **self._layout.settings()}
+
+    def _state(self) -> dict[str, Any]:
+        return {"episode_start": self._episode_start}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._episode_start = state["episode_start"]
+
+    def close(self) -> None:
+        """Frees the files of disk storage, and the arrays that are kept for reuse."""
+        self._store.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _check_retired(keywords: Mapping[str, Any]) -> None:
+    if unknown := [name for name in keywords if name not in _RETIRED_KEYWORDS]:
+        raise TypeError(f"Unexpected keyword argument: {', '.join(unknown)}.")
+    if keywords:
+        warnings.warn(f"{', '.join(keywords)}: ignored. Declare fields in env_dict.", stacklevel=3)

@@ -1,0 +1,56 @@
+"""A keyed buffer in the checkpoint format that every buffer here shares."""
+
+from typing import Any
+
+import numpy as np
+
+from replay.checkpoint import names, writer
+from replay.checkpoint.errors import CheckpointMismatchError, reading
+from replay.checkpoint.folder import Location, open_folder
+from replay.checkpoint.loader import Load
+from replay.checkpoint.saved import open_of_kind
+from replay.core.fields import whole_number
+from replay.keyed.store import Store, private_values
+
+KIND = "keyed"
+
+
+def save(
+    store: Store, settings: dict[str, Any], state: dict[str, Any], directory: Location, number: int
+) -> None:
+    private = {name: pool.snapshot() for name, pool in private_values(store.overlaps).items()}
+    writer.save(
+        open_folder(directory),
+        names.check_suffix(whole_number("iteration_number", number, 0)),
+        store.engine,
+        settings={"kind": KIND, **settings},
+        state={"released": store.released, "private": private, **state},
+        items={},
+        level=1,
+        retires=None,
+    )
+
+
+def load(
+    store: Store, settings: dict[str, Any], directory: Location, suffix: int | str
+) -> dict[str, Any]:
+    """Loads the store, and returns the state that was saved with it."""
+    saved = open_of_kind(directory, suffix, KIND)
+    for name, value in settings.items():
+        if saved.settings.get(name) != value:
+            raise CheckpointMismatchError(
+                f"{saved.manifest_path} has {name}={saved.settings.get(name)}, but the buffer "
+                f"has {value}. save_transitions moves rows between buffers that differ."
+            )
+    checked, overlaps = Load(saved, store.engine, strict=True), store.empty_overlaps()
+    with reading(saved.manifest_path):
+        for name, pool in private_values(overlaps).items():
+            slots, values = saved.state["private"][name]
+            pool.replace(slots, values, np.ones(len(slots), np.bool_))
+        added = saved.state["counts"][0]
+        oldest = max(0, added - store.engine.episodes.horizon + 1)
+        released = whole_number("released", saved.state["released"], oldest, added)
+    store.released = 0
+    checked.apply()
+    store.released, store.overlaps = released, overlaps
+    return saved.state

@@ -1,0 +1,171 @@
+"""A keyed buffer's rows on the engine, and the slots that its users see.
+
+The ring is longer than the buffer: it also holds the steps that wait for their n-step window,
+and the slices that the oldest stacks begin with. Users' slot i is the newest *released* row whose
+position is i modulo the buffer's size.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from replay.core.batches import FIRST, Batch, Recipe
+from replay.core.columns import Column
+from replay.core.engine import Engine
+from replay.core.episodes import STEP, TERMINAL, Episodes
+from replay.core.gather import NO_ROW
+from replay.core.overlap import Overlap, PrivateValues
+from replay.core.ring import Ring
+from replay.core.samplers import Rule, UniformSampler, accept_all
+from replay.keyed.layout import GIVEN_DISCOUNT, Layout, key_of
+
+_BYTES_AT_ONCE = 1 << 24
+
+
+def ring_capacity(layout: Layout, size: int) -> int:
+    return size + layout.horizon - 1 + layout.depth - 1
+
+
+class Store:
+    """Callers hold `engine.lock`. The TERMINAL flag means only that windows stop at a row."""
+
+    def __init__(
+        self, layout: Layout, size: int, columns: dict[str, Column], generator: np.random.Generator
+    ) -> None:
+        self._layout, self.size, self.released = layout, size, 0
+        ring = Ring(layout.columns, columns, ring_capacity(layout, size), 1)
+        episodes = Episodes(ring, layout.depth, layout.horizon, float(layout.gamma))
+        self.engine = Engine(ring, episodes, UniformSampler(ring, generator))
+        self._keys = [(name, key_of(name)) for name in layout.fields]
+        self._done = list(layout.fields).index("done") if layout.has_done else None
+        gathered = {element.name for element in layout.recipe.elements}
+        self._own_nexts = [name for name in layout.next_of if key_of(name) not in gathered]
+        self._one_step_on = Recipe(
+            tuple(layout.element(name, FIRST) for name in self._own_nexts), ()
+        )
+        self.overlaps = self.empty_overlaps()
+
+    def empty_overlaps(self) -> dict[str, Overlap]:
+        layout, with_next = self._layout, self._layout.next_of.values()
+        return {
+            name: Overlap(
+                self.engine, layout.fields[name], name in layout.sliding, name in with_next
+            )
+            for name in layout.stored
+            if name in layout.sliding or name in with_next
+        }
+
+    @property
+    def added(self) -> int:
+        return self.engine.ring.counts.item(0)
+
+    def add_row(self, values: list[Any]) -> None:
+        layout, position = self._layout, self.added
+        done = self._done is not None and np.count_nonzero(values[self._done])
+        flags = STEP | TERMINAL if done else STEP
+        if self.overlaps:
+            row = dict(zip(layout.fields, values, strict=True))
+            for name in self.overlaps:
+                _, shape, dtype = layout.fields[name]
+                row[name] = np.asarray(row[name], dtype).reshape(shape)
+            self.engine.add(0, self._columns(row, -1.0), flags)
+            for name, overlap in self.overlaps.items():
+                overlap.note_row(position, row[name], row.get(f"next_{name}"))
+        else:
+            self.engine.add(0, [*values, -1.0] if layout.discount_key else values, flags)
+        if position + 2 - layout.horizon > self.released:
+            self.released = position + 2 - layout.horizon
+
+    def add_rows(
+        self, rows: Mapping[str, np.ndarray], count: int, discounts: np.ndarray | None = None
+    ) -> None:
+        """With `discounts`, the rows are finished transitions: each is a window of its own."""
+        layout = self._layout
+        flags = np.full(count, STEP if discounts is None else STEP | TERMINAL, np.uint8)
+        if layout.has_done and count:
+            flags[rows["done"].reshape(count, -1).any(axis=1)] = STEP | TERMINAL
+        row_bytes = sum(field.nbytes for field in layout.fields.values())
+        step = max(1, min(self.size, _BYTES_AT_ONCE // max(1, row_bytes)))
+        for start in range(0, count, step):
+            part, position = slice(start, start + step), self.added
+            block = {name: values[part] for name, values in rows.items()}
+            self.engine.add_run(
+                0, self._columns(block, -1.0 if discounts is None else discounts[part]), flags[part]
+            )
+            for name, overlap in self.overlaps.items():
+                overlap.note_rows(position, block[name], block.get(f"next_{name}"))
+        waiting = layout.horizon - 1 if discounts is None else 0
+        self.released = max(self.released, self.added - waiting)
+
+    def _columns(self, values: Mapping[str, Any], discount: Any) -> list[Any]:
+        layout = self._layout
+        columns = [values[n][..., -1] if n in layout.sliding else values[n] for n in layout.stored]
+        return [*columns, discount] if layout.discount_key else columns
+
+    def end_episode(self) -> None:
+        self.engine.episodes.terminate(0)
+        self.released = self.added
+
+    def clear(self) -> None:
+        self.engine.prepare_to_edit()
+        self.engine.forget()
+        self.released, self.overlaps = 0, self.empty_overlaps()
+
+    def positions(self, indexes: np.ndarray) -> np.ndarray:
+        """The position of the row in each of the users' slots; negative if there is none."""
+        return self.released - 1 - (self.released - 1 - indexes) % self.size
+
+    def ring_slots(self, indexes: np.ndarray) -> np.ndarray:
+        positions = self.positions(indexes)
+        return np.where(positions < 0, NO_ROW, positions % self.engine.ring.capacity)
+
+    def slots_in_use(self, indexes: np.ndarray) -> np.ndarray:
+        """`ring_slots`, for slots that are known to hold a row."""
+        return indexes if self.engine.ring.capacity == self.size else self.ring_slots(indexes)
+
+    def draw(self, count: int) -> np.ndarray:
+        """Ring slots, uniformly from the rows that users can see."""
+        added = self.added
+        waiting = added - self.released
+        expired = min(added, self.engine.ring.capacity) - waiting - min(self.released, self.size)
+        return self.engine.sampler.draw(count, Rule(accept_all, (expired, waiting)))
+
+    def read(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        layout = self._layout
+        if not len(slots):
+            return {name: array[:0].copy() for name, array in self.read(np.array([NO_ROW])).items()}
+        batch = self.engine.planner(layout.recipe, slots.shape).plan(slots, literal=True)
+        arrays = batch.fill()
+        if self.overlaps:
+            self._complete(batch, slots)
+        result = {name: arrays[key] for name, key in self._keys}
+        if layout.discount_key:
+            computed = self.engine.episodes.powers[batch.windows.lengths][:, None]
+            given = arrays[GIVEN_DISCOUNT]
+            result[layout.discount_key] = np.where(given < 0, computed, given)
+        return result
+
+    def _complete(self, batch: Batch, slots: np.ndarray) -> None:
+        layout, arrays, capacity = self._layout, batch.arrays, self.engine.ring.capacity
+
+        def shifted(by: Any) -> np.ndarray:
+            return np.where(slots < 0, NO_ROW, (slots + by) % capacity)
+
+        last = slots if layout.horizon == 1 else shifted(batch.windows.lengths - 1)
+        if self._own_nexts:
+            planner = self.engine.planner(self._one_step_on, slots.shape)
+            arrays |= planner.plan(shifted(1), literal=True).fill()
+        for name, overlap in self.overlaps.items():
+            overlap.patch(arrays[key_of(name)], last if layout.is_from_last_step(name) else slots)
+        for name, source in layout.next_of.items():
+            own = name in self._own_nexts
+            before, after = (slots, shifted(1)) if own else (last, batch.windows.grids[1, :, -1])
+            self.overlaps[source].patch_next(arrays[key_of(name)], before, after)
+
+
+def private_values(overlaps: Mapping[str, Overlap]) -> dict[str, PrivateValues]:
+    """Each pool, under the name of the field that it serves."""
+    pools = {name: overlap.own for name, overlap in overlaps.items()}
+    pools |= {f"next_{name}": overlap.next for name, overlap in overlaps.items() if overlap.next}
+    return {name: pool for name, pool in pools.items() if pool is not None}
