@@ -1,0 +1,216 @@
+"""The `compile`, `fit` and `evaluate` interface over the agents' own losses and update."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from agents import checks, losses
+from agents.frame_memory.playing import Player
+from agents.frame_memory.policies import GreedyEpsilonPolicy
+from agents.frame_memory.preprocessors import Preprocessor
+from agents.learner import Batch, Learner, Roles, compiled
+from replay.core.fields import whole_number
+from replay.core.samplers import make_generator
+from replay.frame_memory import ActionReplayMemory
+
+_EVALUATION_EPSILON = 0.01
+
+_log = logging.getLogger(__name__)
+
+
+def create_model(
+    window: int, input_shape: Sequence[int], num_actions: int, model_name: str = "q_network"
+) -> keras.Model:
+    """Returns one linear layer, from states [B, *input_shape, window] to action values [B, A]."""
+    states = keras.Input((*input_shape, whole_number("window", window)), name="states")
+    layer = keras.layers.Dense(whole_number("num_actions", num_actions), name="q_values")
+    return keras.Model(states, layer(keras.layers.Flatten()(states)), name=model_name)
+
+
+def huber_loss(y_true: Any, y_pred: Any, max_grad: float = 1.0) -> tf.Tensor:
+    """Returns, for each error e, e^2 / 2 up to `max_grad`, then max_grad * (|e| - max_grad / 2)."""
+    checks.positive(max_grad=max_grad)
+    y_true, y_pred = (keras.ops.convert_to_tensor(y, "float32") for y in (y_true, y_pred))
+    return losses.huber(y_true - y_pred, float(max_grad))
+
+
+class DoubleQNAgent:
+    """Double Q-learning with two estimators: `q_network`, and a copy with weights of its own.
+
+    `method` may instead be "double_dqn" or "dqn", which train `q_network` alone. Frequencies
+    count the agent's steps. docs/frame_memory.md describes the parameters.
+    """
+
+    def __init__(
+        self,
+        q_network: keras.Model,
+        preprocessor: Preprocessor,
+        memory: ActionReplayMemory,
+        policy: Any,
+        gamma: float,
+        target_update_freq: int,
+        num_burn_in: int | None,
+        train_freq: int,
+        batch_size: int,
+        *,
+        method: str = "two_estimators",
+        action_repeat: int = 4,
+        eval_freq: int | None = 10_000,
+        eval_episodes: int = 20,
+        save_freq: int | None = 100_000,
+        output_dir: str | os.PathLike[str] = ".",
+    ) -> None:
+        checks.fraction(gamma=gamma)
+        checks.one_of("method", method, ["two_estimators", "double_dqn", "dqn"])
+        if not getattr(q_network, "inputs", None):  # Copies of any other would have no weights.
+            raise ValueError("q_network must be a Keras model that starts with a keras.Input.")
+        self.preprocessor, self.memory, self.policy = preprocessor, memory, policy
+        self.q_networks = [q_network]
+        if method == "two_estimators":
+            self.q_networks.append(keras.models.clone_model(q_network))
+        self.steps = 0
+        self.evaluations: list[tuple[int, float, float]] = []
+        self._gamma, self._method, self._output_dir = gamma, method, Path(output_dir)
+        self._target_update_freq = whole_number("target_update_freq", target_update_freq)
+        self._train_freq = whole_number("train_freq", train_freq)
+        self._batch_size = whole_number("batch_size", batch_size)
+        self._action_repeat = whole_number("action_repeat", action_repeat)
+        self._eval_episodes = whole_number("eval_episodes", eval_episodes)
+        self._eval_freq = _optional("eval_freq", eval_freq)
+        self._save_freq = _optional("save_freq", save_freq)
+        # Any three slots in a row hold a step whose next frame is known.
+        whole_number("memory.max_size", memory.max_size, 3)
+        self._burn_in = max(3, whole_number("num_burn_in", num_burn_in or 0, 0, memory.max_size))
+        self._rng = make_generator(None)
+        self._evaluation_policy = GreedyEpsilonPolicy(_EVALUATION_EPSILON)
+        self._learner: Learner | None = None
+        self._act = compiled(self._best_values, jit_compile=False)
+
+    def compile(self, optimizer: Any, loss_func: Any) -> None:
+        """Takes a Keras optimizer and a loss of (targets, chosen values), or their Keras names."""
+        online = iter(self.q_networks)
+
+        def create_network(name: str) -> keras.Model:
+            is_online = name.startswith("Online")
+            return next(online) if is_online else keras.models.clone_model(self.q_networks[0])
+
+        self._learner = Learner(
+            create_network,
+            functools.partial(_loss, keras.losses.get(loss_func)),
+            keras.optimizers.get(optimizer),
+            double_dqn=self._method == "double_dqn",
+            two_estimators=self._method == "two_estimators",
+            jit_compile=False,
+        )
+
+    def q_values(self, states: ArrayLike) -> np.ndarray:
+        """Returns the values [B, A] that the agent acts on, for states as the memory gives them."""
+        return self._best_values(self._inputs(states)).numpy()
+
+    def fit(
+        self, env: Any, num_iterations: int, max_episode_length: int | None = None
+    ) -> list[float]:
+        """Plays and learns for `num_iterations` episodes, and returns the return of each."""
+        if self._learner is None:
+            raise RuntimeError("Call compile(optimizer, loss_func) before fit.")
+        episodes = whole_number("num_iterations", num_iterations, 0)
+        limit = _optional("max_episode_length", max_episode_length)
+        player = Player(env, self.preprocessor, self._action_repeat, self.memory)
+        choose = functools.partial(self._choose, self.policy)
+        learn = functools.partial(self._learn, self._learner)
+        returns = []
+        for _ in range(episodes):
+            total, length = player.play(choose, limit, learn)
+            returns.append(total)
+            _log.info("Step %d: an episode of %d steps returned %g.", self.steps, length, total)
+            # An evaluation that fell due has waited, so that it resets no episode of ours.
+            if self._eval_freq and self.steps % self._eval_freq < length:
+                result = self.evaluate(env, self._eval_episodes, limit)
+                self.evaluations.append((self.steps, *result))
+                _log.info("Step %d: mean return %g, mean length %g.", *self.evaluations[-1])
+        return returns
+
+    def evaluate(
+        self, env: Any, num_episodes: int, max_episode_length: int | None = None
+    ) -> tuple[float, float]:
+        """Returns the mean unprocessed return and the mean length in steps, at epsilon .01."""
+        episodes = whole_number("num_episodes", num_episodes)
+        limit = _optional("max_episode_length", max_episode_length)
+        player = Player(env, self.preprocessor.clone(), self._action_repeat)
+        choose = functools.partial(self._choose, self._evaluation_policy)
+        mean_return, mean_length = np.mean([player.play(choose, limit) for _ in range(episodes)], 0)
+        return float(mean_return), float(mean_length)
+
+    def save_models(self) -> Path:
+        """Writes the architecture, which all the networks share, as JSON. Returns the path."""
+        text = self.q_networks[0].to_json()
+        return self._write(".json", lambda path: path.write_text(text, encoding="utf-8"))
+
+    def save_weights(self) -> list[Path]:
+        """Writes each estimator's weights, named after the present step. Returns the paths."""
+        return [
+            self._write(f"_{number}_step_{self.steps}.weights.h5", network.save_weights)
+            for number, network in enumerate(self.q_networks, 1)
+        ]
+
+    def _write(self, ending: str, save: Callable[[Path], object]) -> Path:
+        """A file gets its name only once it is whole."""
+        self._output_dir.mkdir(parents=True, exist_ok=True)
+        path = self._output_dir / f"{self.q_networks[0].name}{ending}"
+        save(unfinished := path.with_name(f".{path.name}"))
+        return unfinished.replace(path)
+
+    def _inputs(self, states: ArrayLike) -> tf.Tensor:
+        return tf.constant(np.asarray(self.preprocessor.process_batch(states), np.float32))
+
+    def _best_values(self, states: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_max([network(states) for network in self.q_networks], axis=0)
+
+    def _choose(self, policy: Any, state: np.ndarray) -> int:
+        values = self._act(self._inputs(np.asarray(state)[None])).numpy()[0]
+        if not np.isfinite(values).all():
+            raise FloatingPointError(
+                "Training has diverged: the action values are no longer finite. "
+                "Lower the learning rate."
+            )
+        return policy.select_action(q_values=values)
+
+    def _learn(self, learner: Learner) -> None:
+        self.steps += 1
+        if self.steps % self._train_freq == 0 and len(self.memory) >= self._burn_in:
+            learner.update(self._sample(), self._rng)
+        if self.steps % self._target_update_freq == 0:
+            learner.sync_targets()
+        if self._save_freq and self.steps % self._save_freq == 0:
+            self.save_weights()
+
+    def _sample(self) -> Batch:
+        states, next_states, rewards, actions, terminals = self.memory.sample(self._batch_size)
+        return {
+            "state": self._inputs(states),
+            "next_state": self._inputs(next_states),
+            "reward": tf.constant(rewards),
+            "action": tf.constant(actions),
+            "discount": tf.constant(np.where(terminals, 0, self._gamma).astype(np.float32)),
+        }
+
+
+def _loss(loss_func: Callable[..., tf.Tensor], roles: Roles, batch: Batch) -> tf.Tensor:
+    """Applies `loss_func` to the targets and the values of the actions taken, both [B, 1]."""
+    best = tf.argmax(roles.selector(batch["next_state"]), axis=1)
+    next_values = losses.take_actions(roles.evaluator(batch["next_state"])[:, :, None], best)
+    values = roles.online(batch["state"], training=True)[:, :, None]
+    targets = losses.bellman_targets(batch["reward"], batch["discount"], next_values)
+    return loss_func(targets, losses.take_actions(values, batch["action"]))
+
+
+def _optional(name: str, value: int | None) -> int | None:
+    return None if value is None else whole_number(name, value)

@@ -1,0 +1,287 @@
+"""The frame memory: one uint8 frame a step, sampled as stacks with the newest frame first."""
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from replay.checkpoint import names, writer
+from replay.checkpoint.errors import CheckpointMismatchError
+from replay.checkpoint.folder import Location, open_folder
+from replay.checkpoint.loader import Load
+from replay.checkpoint.saved import Dopamines, Ours, open_checkpoint
+from replay.core.batches import AFTER, FIRST, Element, Recipe
+from replay.core.engine import Engine
+from replay.core.episodes import FINAL, START, STEP, Episodes
+from replay.core.fields import Field, checker, convert, whole_number
+from replay.core.ring import Ring
+from replay.core.samplers import Rule, UniformSampler, make_generator
+from replay.core.storage import make_columns
+
+__all__ = ["ActionReplayMemory", "ActionReplayMemoryEff"]
+
+_KIND = "frame_memory"
+_ACTION = Field("action", (), np.dtype(np.int32))
+_REWARD = Field("reward", (), np.dtype(np.float32))
+_check_action, _check_reward = checker(_ACTION), checker(_REWARD, finite=True)
+_check_terminal = checker(Field("is_terminal", (), np.dtype(np.bool_)))
+
+
+class ActionReplayMemory:
+    """The latest `max_size` frames, with the action and the reward of each.
+
+    States are `[H, W, window_length]`. Storage is allocated by the first `append`, which also
+    fixes the frame's shape. Any thread may call any method.
+    """
+
+    def __init__(
+        self,
+        max_size: int,
+        window_length: int,
+        *,
+        seed: int | None = None,
+        storage: str = "memory",
+        storage_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._max_size = whole_number("max_size", max_size)
+        self._window = window = whole_number("window_length", window_length)
+        # Beyond the caller's slots lie the history of the oldest and, since that one may be a
+        # final frame, one row for the step that answers for it.
+        self._capacity = self._max_size + window
+        make_columns([], self._capacity, 1, storage, storage_dir)  # Refuses bad options now.
+        self._storage = storage, storage_dir
+        self._generator = make_generator(seed)
+        self._recipe = Recipe(
+            (
+                Element("state", "observation", FIRST, window),
+                Element("next_state", "observation", AFTER, window),
+                Element("reward", "reward"),
+                Element("action", "action"),
+            ),
+            sums=(),
+            newest_first=True,
+        )
+        self._engine: Engine | None = None
+        self._lock = threading.RLock()  # Guards `_engine`, and is taken before the engine's own.
+
+    @property
+    def max_size(self) -> int:
+        """The number of slots."""
+        return self._max_size
+
+    @property
+    def window_length(self) -> int:
+        """The number of frames in a state."""
+        return self._window
+
+    def __len__(self) -> int:
+        """The slots in use, final frames included."""
+        engine = self._engine
+        return min(engine.ring.counts.item(0), self._max_size) if engine else 0
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def _filled_size(self) -> int:
+        return len(self)
+
+    def size(self) -> int:
+        """The bytes allocated, frames included. It is 0 until the first `append`."""
+        with self._lock:
+            return self._engine.nbytes if self._engine else 0
+
+    def append(self, state: ArrayLike, action: int, reward: float) -> None:
+        """Stores channel 0 of `state`, the action taken on it, and the reward that this earned."""
+        with self._lock:
+            row = self._frame("state", state), _check_action(action), _check_reward(reward)
+            if self._engine is None:
+                self._engine = self._new_engine(row[0].shape, *self._storage)
+            self._engine.add(0, row, STEP)
+
+    def end_episode(self, final_state: ArrayLike | None, is_terminal: bool) -> None:
+        """Closes the open episode, if there is one. At a time limit, `is_terminal` is False.
+
+        If the final state is lost, pass None: the last step's frame becomes the final one.
+        """
+        terminal = _check_terminal(is_terminal)
+        if final_state is None and terminal:
+            raise ValueError("A terminal needs its final_state, got None.")
+        with self._lock:
+            frame = None if final_state is None else self._frame("final_state", final_state)
+            if self._engine is None:
+                return
+            if frame is None:
+                self._engine.cut(0)
+            else:
+                self._engine.finish(0, (frame, 0, 0.0), terminal)
+
+    def insert(
+        self,
+        cur_state: ArrayLike,
+        next_state: ArrayLike,
+        action: int,
+        reward: float,
+        is_terminal: bool,
+    ) -> None:
+        """Appends a step. Only a terminal one keeps `next_state`, which ends its episode."""
+        terminal = _check_terminal(is_terminal)
+        with self._lock:
+            if terminal:
+                self._frame("next_state", next_state, self._frame("cur_state", cur_state).shape)
+            self.append(cur_state, action, reward)
+            if terminal:
+                self.end_episode(next_state, True)
+
+    def sample(
+        self, batch_size: int | None, indexes: Sequence[int] | np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """(states, next_states, rewards, actions, terminals), of uniform draws or of `indexes`.
+
+        The newest step of an open episode is never drawn. Named in `indexes`, it has zeros for
+        the frame that is still to come.
+        """
+        with self._lock:
+            engine = self._filled_engine("sample")
+            with engine.lock:
+                if indexes is None:
+                    slots = self._draw(engine, whole_number("batch_size", batch_size))
+                else:
+                    slots = self._steps_at(engine, indexes)
+                got = engine.planner(self._recipe, slots.shape).plan(slots).fill()
+        return got["state"], got["next_state"], got["reward"], got["action"], got["terminal"]
+
+    def survey(self, i: int) -> np.ndarray:
+        """A copy of the `[H, W]` frame in slot `i` modulo `len(self)`."""
+        with self._lock:
+            ring = self._filled_engine("survey").ring
+            slot = self._ring_slots(ring, whole_number("i", i, -math.inf) % len(self))
+            return np.array(ring.columns["observation"].rows[slot])
+
+    def clear(self) -> None:
+        """Empties the memory and frees its storage. The next frame may have any shape."""
+        with self._lock:
+            engine, self._engine = self._engine, None
+            if engine:
+                engine.close()
+
+    def save(self, directory: Location, number: int) -> None:
+        """Writes a checkpoint, which replaces any of that number only once it is whole."""
+        suffix, folder = str(whole_number("number", number, 0)), open_folder(directory)
+        with self._lock:
+            engine = self._engine or self._new_engine((), "memory", None)
+            with engine.lock:
+                writer.save(
+                    folder, suffix, engine, settings=self._settings(),
+                    state={}, items={}, level=1, retires=None,
+                )  # fmt: skip
+
+    def load(self, directory: Location, suffix: int | str) -> None:
+        """Replaces the content and the generator's state, or raises and changes nothing."""
+        saved = open_checkpoint(directory, suffix)
+        self._check_settings(saved)
+        shape = saved.file(names.column("observation")).column_header().shape[1:]
+        with self._lock, contextlib.ExitStack() as on_failure:
+            # A checkpoint from before the first `append` has no frame shape.
+            engine = self._engine if shape else None
+            if engine is None:
+                engine = self._new_engine(shape, *self._storage)
+                on_failure.callback(engine.close)
+            with engine.lock:
+                Load(saved, engine, strict=True).apply()
+            if shape:
+                self._engine = engine
+                on_failure.pop_all()
+            else:
+                self.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
+
+    def _new_engine(self, shape: tuple[int, ...], storage: str, directory: Any) -> Engine:
+        fields = [Field("observation", shape, np.dtype(np.uint8)), _ACTION, _REWARD]
+        columns = make_columns(fields, self._capacity, 1, storage, directory)
+        ring = Ring(fields, columns, self._capacity, 1)
+        episodes = Episodes(ring, self._window, horizon=1, gamma=1.0)
+        return Engine(ring, episodes, UniformSampler(ring, self._generator))
+
+    def _filled_engine(self, purpose: str) -> Engine:
+        if self._engine is None or not len(self):
+            raise RuntimeError(f"Cannot {purpose} an empty memory. Append some steps first.")
+        return self._engine
+
+    def _frame(self, name: str, state: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+        """Channel 0 as uint8. Its shape must be the stored frames', or else `shape`."""
+        state = np.asarray(state)
+        if self._engine is not None:
+            shape = self._engine.ring.fields["observation"].shape
+        fits = state.shape == (*(shape or state.shape[:-1]), self._window)
+        if not fits or state.ndim < 2 or not state.size:
+            expected = ", ".join(map(str, shape or "HW"))
+            raise ValueError(
+                f"{name} has shape {state.shape}, expected ({expected}, {self._window})."
+            )
+        frame = state[..., 0]
+        if frame.dtype == np.uint8:
+            return frame
+        return convert(Field(name, frame.shape, np.dtype(np.uint8)), np.ascontiguousarray(frame))
+
+    def _ring_slots(self, ring: Ring, slots: Any) -> Any:
+        """Where the ring holds the rows that a ring of just `max_size` would hold in `slots`."""
+        newest = ring.counts.item(0) - 1
+        return (newest - (newest - slots) % self._max_size) % self._capacity
+
+    def _draw(self, engine: Engine, count: int) -> np.ndarray:
+        written = engine.ring.counts.item(0)
+        hidden = min(written, self._capacity) - len(self)
+
+        def accepts(slots: np.ndarray) -> np.ndarray:
+            shown = (written - 1 - slots) % self._capacity < self._max_size
+            return shown & engine.episodes.sampleable(slots)
+
+        slots = engine.sampler.draw(count, Rule(accepts, margins=(hidden, 1)))
+        if len(slots) < count:
+            raise RuntimeError(
+                "Cannot sample: no stored step has its next frame yet. Append another step, or "
+                "end the episode."
+            )
+        return slots
+
+    def _steps_at(self, engine: Engine, indexes: Any) -> np.ndarray:
+        """The ring's slots for the caller's, with the step before it in place of a final frame."""
+        given = np.asarray(indexes)
+        if given.ndim != 1 or given.dtype.kind not in "iu" or not len(given):
+            raise ValueError(f"indexes must list one or more whole numbers, got {indexes!r}.")
+        if (outside := (given < 0) | (given >= len(self))).any():
+            raise IndexError(f"indexes must be in [0, {len(self)}), got {given[outside][0]}.")
+        slots = self._ring_slots(engine.ring, given.astype(np.int64))
+        flags = engine.episodes.flags[slots]
+        if (alone := flags == FINAL | START).any():
+            raise IndexError(f"Slot {given[alone][0]} is all of an episode that has no step left.")
+        return (slots - (flags == FINAL)) % self._capacity
+
+    def _settings(self) -> dict[str, Any]:
+        return {"kind": _KIND, "max_size": self._max_size, "window_length": self._window}
+
+    def _check_settings(self, saved: Ours | Dopamines) -> None:
+        if not saved.items:
+            saved.file(names.column("observation"))  # Raises, with the path that is missing.
+        where = f"Checkpoint {saved.suffix} in {saved.folder.location}"
+        if saved.settings.get("kind") != _KIND:
+            raise CheckpointMismatchError(f"{where} was not saved by a frame memory.")
+        for name, ours in self._settings().items():
+            if (theirs := saved.settings.get(name)) != ours:
+                raise CheckpointMismatchError(
+                    f"{where} has {name}={theirs}, but this memory has {ours}."
+                )
+
+
+ActionReplayMemoryEff = ActionReplayMemory
