@@ -19,6 +19,7 @@ EXTRAS["dev"] = [
     "pytest-xdist",
     "ruff",
     "scipy",
+    "setuptools>=70.1",
     "types-psutil",
     "types-tqdm",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from replay.drivers.bridge import is_tracing, on_host, to_numpy, untraced
+from replay.drivers.other_buffers import as_main_api
 from replay.drivers.structure import map_structure
 from replay.drivers.time_steps import FIRST, LAST, TimeStep
 from replay.drivers.trajectories import Trajectory, from_transition
@@ -43,7 +44,7 @@ _NUMPY = np.generic, np.ndarray
 
 
 class ReplayObserver(RowObserver):
-    """Feeds a buffer of the main API. Lane i is stream `first_stream + i`.
+    """Feeds a main, keyed or frame buffer. Lane i is stream `first_stream + i`.
 
     A discount of 0 is a terminal, and the boundary row after a time limit is the final row. A
     prioritized buffer gets `priority="max"`. `extras` takes the row, and returns the values of the
@@ -56,13 +57,14 @@ class ReplayObserver(RowObserver):
         extras: Callable[[Trajectory], Sequence[Any]] | None = None,
         first_stream: int = 0,
     ) -> None:
-        if not hasattr(buffer, "end_episode"):
+        self._sink = as_main_api(buffer, first_stream)
+        if not hasattr(self._sink, "end_episode"):
             raise TypeError(
                 f"ReplayObserver feeds buffers with add and end_episode, got {buffer!r}. For a "
                 "trajectory buffer, the observer is its add_batch."
             )
         self.buffer, self._extras, self._first_stream = buffer, extras, first_stream
-        self._options = {"priority": "max"} if hasattr(buffer, "update_priorities") else {}
+        self._options = {"priority": "max"} if hasattr(self._sink, "update_priorities") else {}
 
     def end_episodes(self, time_step: TimeStep) -> None:
         """Closes open episodes at the time step that a run returned, before a reset or a save.
@@ -71,7 +73,7 @@ class ReplayObserver(RowObserver):
         """
         step_type, observation = to_numpy((time_step.step_type, time_step.observation))
         if np.ndim(step_type) == 0:
-            self.buffer.end_episode(observation, self._first_stream)
+            self._sink.end_episode(observation, self._first_stream)
         else:
             self._end(np.arange(len(step_type)), observation)
 
@@ -80,22 +82,22 @@ class ReplayObserver(RowObserver):
         if getattr(step_type, "ndim", 0):
             self._observe_lanes(row)
         elif step_type == LAST:
-            self.buffer.end_episode(row.observation, stream)
+            self._sink.end_episode(row.observation, stream)
         else:
             if step_type == FIRST:  # The episode before may have been abandoned.
-                self.buffer.end_episode(None, stream)
+                self._sink.end_episode(None, stream)
             extras = self._extras(row) if self._extras else ()
             terminal = not row.discount
-            self.buffer.add(
+            self._sink.add(
                 row.observation, row.action, row.reward, terminal, *extras,
                 stream=stream, **self._options,
             )  # fmt: skip
 
     def _observe_lanes(self, row: Trajectory) -> None:
-        if (needed := self._first_stream + len(row.step_type)) > self.buffer.num_streams:
+        if (needed := self._first_stream + len(row.step_type)) > self._sink.num_streams:
             raise ValueError(
                 f"{len(row.step_type)} lanes need a buffer with num_streams={needed}, but it has "
-                f"{self.buffer.num_streams}."
+                f"{self._sink.num_streams}."
             )
         self._end(np.flatnonzero(row.step_type == FIRST), None)
         extras = self._extras(row) if self._extras else ()
@@ -105,11 +107,11 @@ class ReplayObserver(RowObserver):
             values = _select(values, lanes)
             self._end(np.flatnonzero(row.step_type == LAST), row.observation)
         if len(lanes):
-            self.buffer.add_batch(*values, streams=self._first_stream + lanes, **self._options)
+            self._sink.add_batch(*values, streams=self._first_stream + lanes, **self._options)
 
     def _end(self, lanes: np.ndarray, observations: Any) -> None:
         for lane in lanes.tolist():
-            self.buffer.end_episode(_select(observations, lane), self._first_stream + lane)
+            self._sink.end_episode(_select(observations, lane), self._first_stream + lane)
 
 
 def _select(tree: Any, lanes: Any) -> Any:

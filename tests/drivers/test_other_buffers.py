@@ -1,0 +1,66 @@
+import gymnasium
+import numpy as np
+import pytest
+
+from replay import drivers, keyed
+from replay.frame_memory import ActionReplayMemory
+
+
+class Frames(gymnasium.Env):
+    """Counts from 1 to 3. Odd episodes end in a terminal, and even ones at a time limit."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (1, 1, 1), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+    episodes = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.count, self.episodes = 1, self.episodes + 1
+        return np.full((1, 1, 1), 1, np.uint8), {}
+
+    def step(self, action):
+        self.count += 1
+        ended, odd = self.count == 3, self.episodes % 2 == 1
+        return np.full((1, 1, 1), self.count, np.uint8), 1.0, ended and odd, ended and not odd, {}
+
+
+def collect(buffer, lanes=None):
+    if lanes:
+        env = drivers.GymnasiumVectorEnvironment(gymnasium.vector.SyncVectorEnv([Frames] * lanes))
+    else:
+        env = drivers.GymnasiumEnvironment(Frames())
+    policy = drivers.RandomPyPolicy(env.time_step_spec(), env.action_spec(), seed=0)
+    observers = [drivers.ReplayObserver(buffer)]
+    drivers.PyDriver(env, policy, observers, max_episodes=2 * (lanes or 1)).run(env.reset())
+    return buffer
+
+
+def rows(buffer, *names):
+    stored = buffer.get_all_transitions()
+    return np.stack([stored[name].ravel() for name in names], axis=1).tolist()
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_a_keyed_buffer_gets_each_true_step(lanes):
+    buffer = collect(keyed.PrioritizedReplayBuffer(20, keyed.create_env_dict(Frames())), lanes)
+    steps = [[1, 2, 0], [2, 3, 1], [1, 2, 0], [2, 3, 0]]
+    assert sorted(rows(buffer, "obs", "next_obs", "done")) == sorted(steps * (lanes or 1))
+
+
+def test_n_step_windows_stop_at_each_end_and_take_one_lane():
+    def buffer():
+        nstep = {"size": 3, "gamma": 1.0, "rew": "rew", "next": "next_obs"}
+        return keyed.ReplayBuffer(20, keyed.create_env_dict(Frames()), Nstep=nstep)
+
+    assert rows(collect(buffer()), "rew", "next_obs", "done") == [
+        [2, 3, 1],
+        [1, 3, 1],
+        [2, 3, 0],
+        [1, 3, 0],
+    ]
+    with pytest.raises(ValueError, match="2 lanes need"):
+        collect(buffer(), lanes=2)
+
+
+def test_a_frame_memory_tells_a_terminal_from_a_time_limit():
+    _, next_states, _, _, terminals = collect(ActionReplayMemory(20, 1)).sample(None, [0, 1, 3, 4])
+    assert (next_states.ravel().tolist(), terminals.tolist()) == ([2, 3, 2, 3], [0, 1, 0, 0])

@@ -1,0 +1,47 @@
+"""The examples in the docs run, and the docs name all that is public."""
+
+import ast
+import re
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def code_of(page):
+    return "\n".join(BLOCK.findall(page.read_text(encoding="utf-8")))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
+)
+def test_the_examples_of_a_page_run(page, tmp_path):
+    # A file, because TensorFlow reads the source of the functions that it traces.
+    (tmp_path / "page.py").write_text(code_of(page) + "\nprint('the end')", encoding="utf-8")
+    printed = run_python(
+        "import runpy; runpy.run_path('page.py', run_name='__main__')", cwd=tmp_path
+    )
+    assert printed.endswith("the end\n")
+
+
+def public_names():
+    for path in (*(ROOT / "replay").rglob("*.py"), *(ROOT / "agents").rglob("*.py")):
+        for node in ast.parse(path.read_text(encoding="utf-8")).body:
+            if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__":
+                yield from ast.literal_eval(node.value)
+
+
+def test_every_public_name_is_in_the_docs():
+    words = set(re.findall(r"\w+", " ".join(page.read_text(encoding="utf-8") for page in PAGES)))
+    assert set(public_names()) - words == set()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(
+        r"\]\((?!https?:)([^)#\s]+)", BLOCK.sub("", page.read_text(encoding="utf-8"))
+    )
+    assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -1,0 +1,86 @@
+"""The wheel, and what the package needs at import."""
+
+import importlib.util
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.helpers import ROOT, run_python
+
+USE = """
+import replay
+buffer = replay.OutOfGraphReplayBuffer((64,), 2, 9, 1)
+buffer.add([7] * 64, 0, 0, True)
+print(buffer.sample()["state"].sum())
+"""
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    source = tmp_path_factory.mktemp("source")
+    for name in ("replay", "agents", "gin_configs"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
+    subprocess.run(command, check=True, capture_output=True)
+    (path,) = (source / "dist").iterdir()
+    return path
+
+
+def test_the_wheel_is_pure_typed_and_holds_the_gin_files(wheel):
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert wheel.name.endswith("-py3-none-any.whl")
+    assert {"replay/py.typed", "agents/py.typed"} <= names
+    assert {f"agents/gin_configs/{path.name}" for path in ROOT.glob("gin_configs/*.gin")} <= names
+    sources = (*ROOT.glob("replay/**/*.py"), *ROOT.glob("agents/**/*.py"))
+    assert {path.relative_to(ROOT).as_posix() for path in sources} <= names
+
+
+def test_an_install_where_no_cache_can_be_written_still_samples(wheel, tmp_path):
+    zipfile.ZipFile(wheel).extractall(tmp_path)
+    # Files in the way work for root too, whom permissions would not stop.
+    for package in tmp_path.glob("replay/**/"):
+        (package / "__pycache__").touch()
+    blocked = str(tmp_path / "replay" / "py.typed")
+    environment = {"HOME": blocked, "XDG_CACHE_HOME": blocked, "NUMBA_CACHE_DIR": ""}
+    printed = run_python(USE + "print(replay.__file__)", cwd=tmp_path, **environment)
+    assert printed.split() == ["448", str(tmp_path / "replay" / "__init__.py")]
+
+
+def test_a_second_process_compiles_nothing():
+    run_python(USE)
+    log = run_python(USE, NUMBA_DEBUG_CACHE="1")
+    assert re.search(r"data loaded from .*interleave_2x1", log)
+    assert "data saved" not in log
+
+
+def test_the_numpy_side_works_where_tensorflow_is_not_installed(tmp_path):
+    code = "import sys; sys.modules['tensorflow'] = sys.modules['keras'] = None" + USE
+    code += "import replay.keyed, replay.recording\n"
+    code += "buffer.save(sys.argv[1], 0); buffer.load(sys.argv[1], 0)"
+    assert run_python(code, tmp_path) == "448\n"
+
+
+@pytest.mark.parametrize(
+    ("folder", "forbidden"),
+    [("replay", "agents"), ("replay/core", r"gin|tensorflow|keras|replay(?!\.core)")],
+)
+def test_imports_point_inwards(folder, forbidden):
+    pattern = re.compile(rf"^\s*(?:from|import) (?:{forbidden})\b", re.MULTILINE)
+    sources = (ROOT / folder).rglob("*.py")
+    assert [path for path in sources if pattern.search(path.read_text(encoding="utf-8"))] == []
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not a dependency")
+def test_the_pytorch_example_trains_without_tensorflow():
+    printed = run_python("""
+        import runpy, sys
+        runpy.run_path("examples/pytorch_dqn.py")["main"](250)
+        print("tensorflow" in sys.modules)
+    """)
+    assert re.fullmatch(r" *1,\d+ steps: the last 24 episodes average \d+\nFalse\n", printed)
