@@ -43,7 +43,7 @@ def train(arguments: argparse.Namespace) -> None:
     keras.utils.set_random_seed(arguments.seed)
     with gymnasium.make("ALE/SpaceInvaders-v5", frameskip=1) as env:
         env.reset(seed=arguments.seed)
-        num_actions = env.action_space.n
+        num_actions = gymnasium.spaces.flatdim(env.action_space)
         preprocessor = fm.PreprocessorSequence(
             [fm.AtariPreprocessor(FRAME), fm.HistoryPreprocessor(WINDOW), fm.NumpyPreprocessor()]
         )

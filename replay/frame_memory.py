@@ -274,9 +274,8 @@ class ActionReplayMemory:
     def _check_settings(self, saved: Ours | Dopamines) -> None:
         if not saved.items:
             saved.file(names.column("observation"))  # Raises, with the path that is missing.
+        saved.require_kind(_KIND)
         where = f"Checkpoint {saved.suffix} in {saved.folder.location}"
-        if saved.settings.get("kind") != _KIND:
-            raise CheckpointMismatchError(f"{where} was not saved by a frame memory.")
         for name, ours in self._settings().items():
             if (theirs := saved.settings.get(name)) != ours:
                 raise CheckpointMismatchError(

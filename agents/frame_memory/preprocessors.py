@@ -9,7 +9,7 @@ import numpy as np
 from agents import checks
 from replay.core.fields import whole_number
 
-_GREY = np.float32([0.2989, 0.5870, 0.1140])
+_GREY = np.array([0.2989, 0.5870, 0.1140], np.float32)
 
 
 class Preprocessor:
