@@ -6,6 +6,7 @@ from setuptools import find_packages, setup
 
 EXTRAS = {
     "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],
+    "offline": ["h5py>=3.11", "minari[hdf5]>=0.5.4", "pillow>=10"],
     "plot": ["matplotlib>=3.8", "opencv-python-headless>=4.8", "pillow>=10", "pygame-ce>=2.5"],
     "remote": ["fsspec>=2024.2"],
 }
@@ -18,12 +19,13 @@ EXTRAS["dev"] = [
     "pytest",
     "pytest-xdist",
     "ruff",
+    "scikit-learn",
     "scipy",
     "setuptools>=70.1",
     "types-psutil",
     "types-tqdm",
 ]
-EXTRAS["bench"] = [*EXTRAS["atari"], *EXTRAS["plot"], "cpprb>=11"]
+EXTRAS["bench"] = [*EXTRAS["atari"], *EXTRAS["offline"], *EXTRAS["plot"], "cpprb>=11"]
 
 setup(
     name="staged-replay",

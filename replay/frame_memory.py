@@ -11,10 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replay.checkpoint import names, writer
-from replay.checkpoint.errors import CheckpointMismatchError
 from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load
-from replay.checkpoint.saved import Dopamines, Ours, open_checkpoint
+from replay.checkpoint.saved import open_of_kind
 from replay.core.batches import AFTER, FIRST, Element, Recipe
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL, START, STEP, Episodes
@@ -183,8 +182,8 @@ class ActionReplayMemory:
 
     def load(self, directory: Location, suffix: int | str) -> None:
         """Replaces the content and the generator's state, or raises and changes nothing."""
-        saved = open_checkpoint(directory, suffix)
-        self._check_settings(saved)
+        saved = open_of_kind(directory, suffix, _KIND)
+        saved.require_settings(self._settings())
         shape = saved.file(names.column("observation")).column_header().shape[1:]
         with self._lock, contextlib.ExitStack() as on_failure:
             # A checkpoint from before the first `append` has no frame shape.
@@ -243,11 +242,7 @@ class ActionReplayMemory:
         written = engine.ring.counts.item(0)
         hidden = min(written, self._capacity) - len(self)
 
-        def accepts(slots: np.ndarray) -> np.ndarray:
-            shown = (written - 1 - slots) % self._capacity < self._max_size
-            return shown & engine.episodes.sampleable(slots)
-
-        slots = engine.sampler.draw(count, Rule(accepts, margins=(hidden, 1)))
+        slots = engine.sampler.draw(count, Rule(engine.episodes.sampleable, margins=(hidden, 1)))
         if len(slots) < count:
             raise RuntimeError(
                 "Cannot sample: no stored step has its next frame yet. Append another step, or "
@@ -270,17 +265,6 @@ class ActionReplayMemory:
 
     def _settings(self) -> dict[str, Any]:
         return {"kind": _KIND, "max_size": self._max_size, "window_length": self._window}
-
-    def _check_settings(self, saved: Ours | Dopamines) -> None:
-        if not saved.items:
-            saved.file(names.column("observation"))  # Raises, with the path that is missing.
-        saved.require_kind(_KIND)
-        where = f"Checkpoint {saved.suffix} in {saved.folder.location}"
-        for name, ours in self._settings().items():
-            if (theirs := saved.settings.get(name)) != ours:
-                raise CheckpointMismatchError(
-                    f"{where} has {name}={theirs}, but this memory has {ours}."
-                )
 
 
 ActionReplayMemoryEff = ActionReplayMemory

@@ -1,8 +1,10 @@
 """The uniform buffer: Dopamine's contract, and the worked cases that other libraries got wrong."""
 
 import copy
+import gc
 import pickle
 import threading
+import weakref
 
 import gin
 import numpy as np
@@ -385,6 +387,18 @@ def test_a_copy_goes_on_like_the_original_and_apart_from_it(clone, storage, tmp_
     expected = play(buffer, range(40, 45), 7, (70,), priority=1.0).sample()
     play(buffer, range(100, 200), 7, (70,), priority=1.0)
     assert_same(play(twin, range(40, 45), 7, (70,), priority=1.0).sample(), expected)
+
+
+def test_a_dropped_buffer_is_freed_without_the_garbage_collector(tmp_path):
+    buffer = play(counter(), range(9))
+    buffer.sample(), buffer.episode_end_indices, buffer.save(tmp_path, 0), buffer.load(tmp_path, 0)
+    rows = weakref.ref(buffer._store["observation"])
+    gc.disable()
+    try:
+        del buffer
+        assert rows() is None
+    finally:
+        gc.enable()
 
 
 def test_gin_configures_the_buffer_and_reaches_the_prioritized_subclass():

@@ -49,7 +49,10 @@ class Intake:
         if len(args) != len(self.names):
             raise self._wrong_count(args)
         values = args if self._in_column_order else self._by_column(args, ())
-        row = [*map(operator.call, self._checks, values)]
+        check = self._checks  # There are at least four, and plain calls are the quickest.
+        row = [check[0](values[0]), check[1](values[1]), check[2](values[2]), check[3](values[3])]
+        if len(check) > 4:
+            row += map(operator.call, check[4:], values[4:])
         if self._num_actions is not None:
             self._check_actions(row[self._action])
         flags = STEP | TERMINAL if row[self._terminal] else FINAL if episode_end else STEP

@@ -93,6 +93,13 @@ class Ours(Saved):
         self.format = f"{manifest.FORMAT} {manifest.VERSION}"
         self.items, self.settings = list(self._manifest.items), self._manifest.settings
 
+    def require_settings(self, settings: dict[str, Any]) -> None:
+        for name, value in settings.items():
+            if (saved := self.settings.get(name)) != value:
+                raise CheckpointMismatchError(
+                    f"{self.manifest_path} has {name}={saved}, but the buffer has {value}."
+                )
+
     def file(self, item: str) -> File:
         name = names.file_of(item, self.suffix)
         unmoved = names.temporary(self._manifest.save_id, name)

@@ -102,7 +102,11 @@ class DopamineState(Buffer):
 
     def _unsettle(self) -> None:
         with self._engine.lock:
+            clock, assigned = self._assigned_invalid_range
+            in_force = clock == self._engine.clock
             self._engine.prepare_to_edit()
+            if in_force:
+                self._assigned_invalid_range = self._engine.clock, assigned
             self._cuts, self._unsettled = self._cut_slots(), True
 
     def _settle(self) -> None:

@@ -1,6 +1,7 @@
 """`_store` and `episode_end_indices`: containers that callers change, and that report it."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any
 
@@ -50,7 +51,8 @@ class WatchedSet(set[int]):
 
     def __init__(self, items: Iterable[int], on_change: Callable[[set[int]], None]) -> None:
         super().__init__(items)
-        self.on_change = on_change
+        # Weak, so that a dropped buffer frees its frames at once and not at the next collection.
+        self.on_change = weakref.WeakMethod(on_change)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return set, (list(self),)
@@ -63,7 +65,8 @@ def _watched(method: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(method)
     def call(self: WatchedSet, *args: Any) -> Any:
         result = method(self, *args)
-        self.on_change(self)
+        if (report := self.on_change()) is not None:
+            report(self)
         return result
 
     return call

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.core.episodes import Episodes, Windows, arrange
+from replay.core.episodes import Episodes, arrange, empty_windows
 from replay.core.fields import Field
 from replay.core.gather import NO_ROW, Gather, Move
 from replay.core.outputs import Outputs
@@ -17,6 +17,7 @@ from replay.core.samplers import PrioritizedSampler, Sampler
 
 _MOST_KEPT = 16
 _MOST_BYTES_KEPT = 256 << 20
+_WRITTEN_IN_PLACE = {"discount": "discounts", "keys": "keys", "indices": "indices"}
 _BY_PRIORITY = ("sampling_probabilities", "weights")
 
 FIRST, AFTER, LAST = range(3)
@@ -48,6 +49,7 @@ class Recipe(NamedTuple):
     # These two are for stacks of the full size.
     repeat_first: bool = False  # An episode's first frame stands in for those before it.
     newest_first: bool = False
+    bare: bool = False  # Without `terminal`, `discount`, `indices` and `keys`.
 
     def fields(self, ring: Ring, leading: tuple[int, ...], prioritized: bool) -> list[Field]:
         """The arrays of a batch: those that are worked out, then the elements."""
@@ -56,7 +58,9 @@ class Recipe(NamedTuple):
             "discount": np.float32,
             "keys": np.int64,
         }
-        scalars["indices"] = np.int32 if ring.capacity < 2**31 else np.int64
+        scalars["indices"] = ring.index_dtype
+        if self.bare:
+            scalars.clear()
         if len(leading) == 2:
             scalars["mask"] = np.bool_
         summed = ((name, ring.fields[column]) for name, column in self.sums)
@@ -69,6 +73,13 @@ class Recipe(NamedTuple):
             stored = ring.fields[column]
             fields.append(Field(name, leading + self.shape_of(stored, stack), stored.dtype))
         return fields
+
+    def needs_only_slots(self, episodes: Episodes) -> bool:
+        """Whether a batch is no more than the rows in its start slots."""
+        plain = all(element.at == FIRST for element in self.elements)
+        return (
+            self.bare and plain and not self.sums and episodes.stack_size == episodes.horizon == 1
+        )
 
     def shape_of(self, field: Field, stack: int | None) -> tuple[int, ...]:
         if stack is None:
@@ -153,16 +164,15 @@ class _Workspace:
         }
         self.mask = flat.get("mask")
         self.by_priority = [flat[name] for name in _BY_PRIORITY if name in flat]
-        in_place = flat["terminal"].dtype.char in "?bB"
-        self.terminals = None if in_place else flat["terminal"]
         planes = 3 if any(element.at == LAST for element in recipe.elements) else 2
-        self.windows = Windows(
-            np.empty((planes, count, episodes.stack_size), np.int64),
-            np.empty(count, np.int64),
-            flat["terminal"].view(np.bool_) if in_place else np.empty(count, np.bool_),
-            *(flat[name] for name in ("discount", "keys", "indices")),
+        self.windows = empty_windows(planes, count, episodes.stack_size, ring.index_dtype)._replace(
+            **{target: flat[name] for name, target in _WRITTEN_IN_PLACE.items() if name in flat}
         )
-        self.locate = episodes.locator(self.windows)
+        self.terminals = flat.get("terminal")
+        if self.terminals is not None and self.terminals.dtype.char in "?bB":
+            self.windows = self.windows._replace(terminals=self.terminals.view(np.bool_))
+            self.terminals = None
+        self.locate = episodes.locator(self.windows, recipe.needs_only_slots(episodes))
         self.then = [
             episodes.reward_summer(
                 ring.columns[column].rows, self.windows, flat[name].reshape(count, -1)

@@ -185,7 +185,7 @@ class Engine:
     def replace_rows(self, name: str, rows: np.ndarray) -> None:
         """Gives a column new content. A column in memory becomes that very array if it can."""
         with self.lock:
-            self.prepare_to_edit()
+            self._fill_pinned(_NEVER)
             column = self.ring.columns[name]
             if type(column) is MemoryColumn:
                 self.ring.columns[name] = MemoryColumn(

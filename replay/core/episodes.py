@@ -37,6 +37,12 @@ class Windows(NamedTuple):
     indices: np.ndarray  # [N] int32 or int64
 
 
+def empty_windows(planes: int, count: int, stack_size: int, index: np.dtype) -> Windows:
+    """Lengths start at 1, which is all that they can be if only slots are located."""
+    rest = (np.empty(count, dtype) for dtype in (np.bool_, np.float32, np.int64, index))
+    return Windows(np.empty((planes, count, stack_size), np.int64), np.ones(count, np.int64), *rest)
+
+
 class Episodes:
     """The flags of a ring's rows, and the stacks, windows and sequences that they allow."""
 
@@ -121,13 +127,16 @@ class Episodes:
         )  # fmt: skip
         return result
 
-    def locator(self, out: Windows) -> Callable[[np.ndarray, bool], None]:
+    def locator(self, out: Windows, only_slots: bool = False) -> Callable[[np.ndarray, bool], None]:
         """A function of (start slots, literal) that fills `out`. `NO_ROW` gives zeros.
 
         A literal stack or window is simply the neighbouring slots, whatever they hold, and so is
         that of a slot that is no step or has lost its history. Otherwise a frame that is not
         stored, before an episode's start or after its newest row, is `NO_ROW`.
         """
+        if only_slots:
+            starts = out.grids[0, :, 0]
+            return lambda slots, _: starts.__setitem__(Ellipsis, slots)
         ring = self._ring
         state = self.flags, ring.counts, ring.key_offsets, ring.stream_capacity, self.powers
         return functools.partial(_locate, *state, *out)
@@ -236,6 +245,8 @@ def _locate(
     literal: bool,
 ) -> None:
     stack, horizon = grids.shape[2], len(powers) - 1
+    for slot in slots:
+        prefetch(np.int64(flags.ctypes.data) + slot)
     for i, slot in enumerate(slots):
         indices[i] = slot
         if slot == NO_ROW:

@@ -135,9 +135,14 @@ def checker(field: Field, finite: bool = False) -> Check:
 
     if field.shape:
         return slow if finite else _array_checker(field, slow)
-    if field.dtype.kind in "biu":
-        return _integer_checker(field.dtype, slow)
-    return _float_checker(slow) if field.dtype in (np.float32, np.float64) else slow
+    return number_checker(field.dtype, slow)
+
+
+def number_checker(dtype: np.dtype, slow: Check) -> Check:
+    """Lets through the numbers that plainly fit `dtype`, and hands all else to `slow`."""
+    if dtype.kind in "biu":
+        return _integer_checker(dtype, slow)
+    return _float_checker(slow) if dtype in (np.float32, np.float64) else slow
 
 
 def _array_checker(field: Field, slow: Check) -> Check:
@@ -170,8 +175,8 @@ def _float_checker(slow: Check) -> Check:
         kind = type(value)
         if kind in _FLOATS and -1e38 < (value if kind is float else float(value)) < 1e38:
             return value
-        if kind is int and -(2**24) <= value <= 2**24:
-            return value
+        if kind in _WHOLE and -(2**24) <= (number := int(value)) <= 2**24:
+            return number
         return slow(value)
 
     return check

@@ -18,7 +18,7 @@ from replay.core.jit import LINE, address_of, copy_bytes, inlined, kernel, point
 NO_ROW = -1  # In a grid: a row of zeros.
 _DEEPEST_WEAVE = 16  # Deeper shuffles take too long to compile.
 _TILE = 64
-_AHEAD = 16  # Small rows are each a cache miss; this many are fetched at once.
+_AHEAD = 32  # Small rows are each a cache miss; this many are fetched at once.
 
 
 class Move(NamedTuple):
@@ -112,18 +112,28 @@ def _decode(index_at: int, chunks: int, size: int, slot: int, zeros: int, room: 
     return room
 
 
+@inlined
+def _prefetch_row(table: np.ndarray, move: int, line: int) -> None:
+    rows, chunks, size, grid_at, _, stride, _, _ = _unpack(table, move)
+    if chunks == 0:
+        row = rows + max(0, pointer(grid_at, np.int64)[line * stride]) * size
+        prefetch(row)
+        prefetch(row + size - 1)
+
+
 @kernel
 def _copy(table: np.ndarray, scratch: np.ndarray) -> None:
     zeros = np.int64(scratch.ctypes.data)
     room = zeros + scratch.shape[1]
     for move in range(len(table)):
+        for line in range(min(_AHEAD, table[move, 4])):
+            _prefetch_row(table, move, line)
+    for move in range(len(table)):
         rows, chunks, size, grid_at, count, stride, depth, out = _unpack(table, move)
         grid = pointer(grid_at, np.int64)
         for line in range(count):
-            if chunks == 0 and line + _AHEAD < count:
-                row = rows + max(0, grid[(line + _AHEAD) * stride]) * size
-                prefetch(row)
-                prefetch(row + size - 1)
+            if line + _AHEAD < count:
+                _prefetch_row(table, move, line + _AHEAD)
             for frame in range(depth):
                 row = _find(rows, chunks, size, grid[line * stride + frame], zeros, room)
                 if size == 4:  # The usual scalar is not worth a call to memcpy.

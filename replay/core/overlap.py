@@ -76,7 +76,7 @@ class Overlap:
     def __init__(self, engine: Engine, field: Field, sliding: bool, has_next: bool) -> None:
         self._engine, capacity = engine, engine.ring.capacity
         self._depth = field.shape[-1] if sliding else 1
-        self._as_stored = Recipe((Element("value", field.name, stack=self._depth),), ())
+        self._as_stored = Recipe((Element("value", field.name, stack=self._depth),), (), bare=True)
         self.own = PrivateValues(field, capacity) if sliding else None
         self.next = PrivateValues(field, capacity) if has_next else None
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.jit import kernel
-from replay.core.sum_tree import MinTree, Tree
+from replay.core.jit import kernel, prefetch
+from replay.core.sum_tree import Tree
 
 _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
 
@@ -13,7 +13,7 @@ _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
 class Priorities:
     """A priority for each slot."""
 
-    def __init__(self, capacity: int, alpha: float = 1.0, with_minimum: bool = False) -> None:
+    def __init__(self, capacity: int, alpha: float = 1.0) -> None:
         if not 0 <= alpha < np.inf:
             raise ValueError(f"alpha must be finite and not negative, got {alpha}.")
         self.capacity = capacity
@@ -23,7 +23,9 @@ class Priorities:
         # Sampling needs no sums of raw priorities, so they are brought up to date on demand.
         self._raw = self.masses if alpha == 1 else Tree(capacity)
         self._raw_sums_stale = False
-        self._minima = MinTree(self.masses.leaves) if with_minimum else None
+        # A mass that no positive one is below, and how many equal it. With none, it is sought
+        # again when asked for; that is rare, as the smallest is the least likely to be drawn.
+        self._smallest = np.zeros(2)
         self._limit = min(float(np.finfo(np.float32).max), _LARGEST_MASS ** (1 / max(alpha, 1)))
 
     @property
@@ -33,15 +35,13 @@ class Priorities:
 
     @property
     def nbytes(self) -> int:
-        return self.masses.nbytes * (
-            1 + (self._raw is not self.masses) + (self._minima is not None)
-        )
+        return self.masses.nbytes * (1 if self._raw is self.masses else 2)
 
-    @property
     def smallest_mass(self) -> float:
-        """The smallest mass above zero. It is kept only `with_minimum`."""
-        assert self._minima is not None
-        return self._minima.smallest
+        """The smallest mass above zero; infinite if there is none."""
+        if not self._smallest.item(1):
+            _find_smallest(self.masses.leaves, self._smallest)
+        return self._smallest.item(0)
 
     def raw_tree(self) -> Tree:
         if self._raw_sums_stale:
@@ -71,22 +71,22 @@ class Priorities:
 
     def set(self, slot: int, value: float) -> None:
         """Sets one checked priority."""
-        self.masses.set(slot, _mass(value, self.alpha))
-        if self._raw is not self.masses:
-            self._raw.leaves[slot] = value
-            self._raw_sums_stale = True
-        if self._minima is not None:
-            self._minima.update(np.array([slot]), self.masses.leaves)
+        mass = _assign(
+            self._raw.leaves, self.masses.leaves, self._smallest, self.alpha, slot, value
+        )
+        self.masses.set(slot, mass)
+        self._raw_sums_stale = self._raw is not self.masses
         if value > self.largest_seen:
             self.largest_seen = value
 
     def set_many(self, slots: np.ndarray, values: np.ndarray) -> None:
         """Sets checked priorities. The last duplicate wins."""
-        masses = np.empty(len(values))
-        largest = _assign(self._raw.leaves, slots, values, self.alpha, masses)
+        masses, state = (
+            np.empty(len(values)),
+            (self._raw.leaves, self.masses.leaves, self._smallest),
+        )
+        largest = _assign_many(*state, self.alpha, slots, values, masses)
         self.masses.set_many(slots, masses)
-        if self._minima is not None:
-            self._minima.update(slots, self.masses.leaves)
         self._raw_sums_stale = self._raw is not self.masses
         self.largest_seen = max(self.largest_seen, largest)
 
@@ -95,8 +95,7 @@ class Priorities:
             _masses(self._raw.leaves, self.alpha, self.masses.leaves)
             self._raw_sums_stale = True
         self.masses.rebuild()
-        if self._minima is not None:
-            self._minima = MinTree(self.masses.leaves)
+        self._smallest[:] = 0
 
 
 @kernel
@@ -113,12 +112,44 @@ def _masses(priorities: np.ndarray, alpha: float, out: np.ndarray) -> None:
 
 @kernel
 def _assign(
-    raw: np.ndarray, slots: np.ndarray, values: np.ndarray, alpha: float, masses: np.ndarray
+    raw: np.ndarray, masses: np.ndarray, smallest: np.ndarray, alpha: float, slot: int, value: float
 ) -> float:
+    mass = _mass(value, alpha)
+    smallest[1] -= masses[slot] == smallest[0] > 0
+    if 0 < mass <= smallest[0]:
+        smallest[0], smallest[1] = mass, smallest[1] + 1 if mass == smallest[0] else 1
+    raw[slot], masses[slot] = value, mass
+    return mass
+
+
+@kernel
+def _assign_many(
+    raw: np.ndarray,
+    masses: np.ndarray,
+    smallest: np.ndarray,
+    alpha: float,
+    slots: np.ndarray,
+    values: np.ndarray,
+    out: np.ndarray,
+) -> float:
+    for slot in slots:
+        prefetch(np.int64(raw.ctypes.data) + 8 * slot)
     largest = 0.0
     for i, value in enumerate(values):
-        raw[slots[i]], masses[i], largest = value, _mass(value, alpha), max(largest, value)
+        out[i], largest = (
+            _assign(raw, masses, smallest, alpha, slots[i], value),
+            max(largest, value),
+        )
     return largest
+
+
+@kernel
+def _find_smallest(masses: np.ndarray, smallest: np.ndarray) -> None:
+    least, count = np.inf, 0
+    for mass in masses:
+        if 0 < mass <= least:
+            least, count = mass, count + 1 if mass == least else 1
+    smallest[0], smallest[1] = least, count
 
 
 @kernel

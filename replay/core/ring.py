@@ -34,6 +34,7 @@ class Ring:
         self.capacity = capacity
         self.num_streams = num_streams
         self.stream_capacity = capacity // num_streams
+        self.index_dtype = np.dtype(np.int32 if capacity < 2**31 else np.int64)
         self.counts = np.zeros(num_streams, np.int64)
         # A key is (position + offset) * num_streams + stream. Offsets keep keys unique when
         # moving to a larger ring makes positions start again.

@@ -11,7 +11,7 @@ import numpy as np
 
 from replay.core.jit import kernel
 from replay.core.priorities import Priorities
-from replay.core.ring import Ring
+from replay.core.ring import Ring, slots_in_order
 
 
 def accept_all(slots: np.ndarray) -> np.ndarray:
@@ -65,7 +65,10 @@ class UniformSampler:
 
     def _draw_from_list(self, count: int, rule: Rule) -> np.ndarray:
         """For when acceptable slots are so rare that listing them costs less than guessing."""
-        slots = np.concatenate([np.arange(used.start, used.stop) for used in self._ring.written()])
+        ring, (oldest, newest) = self._ring, rule.margins
+        counts, size = ring.counts.tolist(), ring.stream_capacity
+        streams = (slots_in_order(added, size, stream) for stream, added in enumerate(counts))
+        slots = np.concatenate([held[oldest : max(0, len(held) - newest)] for held in streams])
         slots = slots[rule.accepts(slots)]
         return self.generator.choice(slots, count) if len(slots) else slots
 
@@ -83,6 +86,8 @@ class PrioritizedSampler:
         if tree.total == 0:
             return _NONE
         slots = tree.find(self.generator.random(count), stratified=True)
+        if rule.accepts is accept_all:
+            return slots
         accepted = rule.accepts(slots)
         if np.count_nonzero(accepted) == count:
             return slots

@@ -1,5 +1,8 @@
 """A sum tree in float64 whose parents are recomputed from their children, so nothing drifts."""
 
+import functools
+from typing import Any
+
 import numpy as np
 
 from replay.core.jit import kernel
@@ -12,10 +15,13 @@ class Tree:
         self._width = 1 << (capacity - 1).bit_length()
         self._heap = np.zeros(2 * self._width)
 
-    @property
+    @functools.cached_property
     def leaves(self) -> np.ndarray:
         """A view of the leaves. After writing to it, call `rebuild` before using the sums."""
         return self._heap[self._width :]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_width": self._width, "_heap": self._heap}  # A pickled view would be a copy.
 
     @property
     def total(self) -> float:
@@ -49,32 +55,6 @@ class Tree:
         leaves = np.empty(len(fractions), np.int64)
         _find(self._heap, fractions, stratified, leaves)
         return leaves
-
-
-class MinTree:
-    """The smallest positive leaf, kept as `Tree` keeps the sum. Infinite if there is none."""
-
-    def __init__(self, leaves: np.ndarray) -> None:
-        self._heap = np.full(2 * len(leaves), np.inf)
-        _set_minima(self._heap, np.flatnonzero(leaves), leaves)
-
-    @property
-    def smallest(self) -> float:
-        return self._heap.item(1)
-
-    def update(self, changed: np.ndarray, leaves: np.ndarray) -> None:
-        _set_minima(self._heap, changed, leaves)
-
-
-@kernel
-def _set_minima(heap: np.ndarray, changed: np.ndarray, leaves: np.ndarray) -> None:
-    for leaf in changed:
-        heap[len(leaves) + leaf] = leaves[leaf] if leaves[leaf] > 0 else np.inf
-    for leaf in changed:
-        node = (len(leaves) + leaf) >> 1
-        while node and heap[node] != min(heap[2 * node], heap[2 * node + 1]):
-            heap[node] = min(heap[2 * node], heap[2 * node + 1])
-            node >>= 1
 
 
 @kernel

@@ -31,12 +31,17 @@ def to_tensor(array: np.ndarray, device: str | None = None) -> Any:
     if array.dtype in _DLPACK_DTYPES and array.size and address_of(array) % ALIGNMENT == 0:
         tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     else:
-        with tf.init_scope():
+        with _eagerly():
             tensor = tf.convert_to_tensor(array)
     if device is None:
         return tensor
-    with tf.init_scope(), tf.device(device):
+    with _eagerly(), tf.device(device):
         return tf.identity(tensor)
+
+
+def _eagerly() -> Any:
+    """Under `disable_eager_execution`, the staging worker would otherwise add to the graph."""
+    return tensorflow().__internal__.eager_context.eager_mode()
 
 
 def other_than_cpu(device: str | None) -> str | None:

@@ -106,10 +106,13 @@ class ReplayBuffer:
 
     def _indexes(self, idx: Any) -> np.ndarray:
         indexes, size = np.asarray(idx).reshape(-1), self._store.size
-        whole = indexes.dtype.kind in "iu"
-        if indexes.size and not (whole and 0 <= indexes.min() <= indexes.max() < size):
+        # As unsigned numbers, negative ones are too large.
+        unsigned = (
+            indexes.astype(np.uint64) if indexes.dtype.kind in "iu" or not indexes.size else None
+        )
+        if unsigned is None or np.count_nonzero(unsigned >= size):
             raise IndexError(f"Indexes must be whole numbers in [0, {size}), got {idx}.")
-        return indexes.astype(np.int64)
+        return unsigned.view(np.int64)
 
     def get_all_transitions(self, shuffle: bool = False) -> Arrays:
         """Every stored row, in slot order or shuffled."""

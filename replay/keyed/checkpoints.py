@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from replay.checkpoint import names, writer
-from replay.checkpoint.errors import CheckpointMismatchError, reading
+from replay.checkpoint.errors import reading
 from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load
 from replay.checkpoint.saved import open_of_kind
@@ -36,12 +36,7 @@ def load(
 ) -> dict[str, Any]:
     """Loads the store, and returns the state that was saved with it."""
     saved = open_of_kind(directory, suffix, KIND)
-    for name, value in settings.items():
-        if saved.settings.get(name) != value:
-            raise CheckpointMismatchError(
-                f"{saved.manifest_path} has {name}={saved.settings.get(name)}, but the buffer "
-                f"has {value}. save_transitions moves rows between buffers that differ."
-            )
+    saved.require_settings(settings)
     checked, overlaps = Load(saved, store.engine, strict=True), store.empty_overlaps()
     with reading(saved.manifest_path):
         for name, pool in private_values(overlaps).items():
@@ -50,7 +45,7 @@ def load(
         added = saved.state["counts"][0]
         oldest = max(0, added - store.engine.episodes.horizon + 1)
         released = whole_number("released", saved.state["released"], oldest, added)
-    store.released = 0
+    store.added = store.released = 0
     checked.apply()
-    store.released, store.overlaps = released, overlaps
+    store.added, store.released, store.overlaps = added, released, overlaps
     return saved.state

@@ -1,14 +1,13 @@
 """Turning the keywords of `add` into checked rows, before anything is changed."""
 
 import math
-import operator
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from replay.core.fields import Check, Field, checker, convert
+from replay.core.fields import Check, Field, checker, convert, number_checker
 
 
 class Intake:
@@ -16,14 +15,14 @@ class Intake:
 
     def __init__(self, fields: Mapping[str, Field]) -> None:
         self._fields = fields
-        self._checks = [_one_row_check(field) for field in fields.values()]
+        self._checks = [(name, _one_row_check(field)) for name, field in fields.items()]
 
     def one_row(self, given: Mapping[str, Any]) -> list[Any] | None:
         """The values in field order, if they are plainly a single step; or else None."""
         if len(given) != len(self._checks):
             return None
         try:
-            return [*map(operator.call, self._checks, map(given.__getitem__, self._fields))]
+            return [check(given[name]) for name, check in self._checks]
         except (KeyError, ValueError):
             return None
 
@@ -43,11 +42,10 @@ class Intake:
 
 
 def _one_row_check(field: Field) -> Check:
-    whole = checker(field)
     if field.shape != (1,):
-        return whole
-    number = checker(field._replace(shape=()))
-    return lambda value: whole(value) if type(value) is np.ndarray and value.ndim else number(value)
+        return checker(field)
+    whole = checker(field)
+    return number_checker(field.dtype, lambda value: whole(np.asarray(value).reshape(-1)))
 
 
 def _rows(field: Field, value: Any) -> np.ndarray:

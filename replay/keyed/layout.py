@@ -11,6 +11,7 @@ from replay.core.fields import Field, make_field, whole_number
 
 # For rows that `load_transitions` brings in already summed. Negative for all other rows.
 GIVEN_DISCOUNT = "$discount$"
+_SPEC_KEYS = {"shape", "dtype", "add_shape"}  # cpprb writes the last into its caller's dict.
 
 
 class Layout:
@@ -91,16 +92,18 @@ class Layout:
 
     def _recipe(self) -> Recipe:
         """It lacks only the `next_of` fields that a longer window leaves at its first step."""
+        summed = self.summed if self.horizon > 1 else ()
         elements = [
             self.element(name, LAST if self.is_from_last_step(name) else FIRST)
             for name in self.stored
-            if name not in self.summed
+            if name not in summed
         ]
         after = (name for name in self.next_of if self.horizon == 1 or name in self.from_last_step)
         elements += [self.element(name, AFTER) for name in after]
         if self.discount_key:
             elements.append(Element(GIVEN_DISCOUNT, GIVEN_DISCOUNT))
-        return Recipe(tuple(elements), tuple((key_of(name), name) for name in self.summed))
+        sums = tuple((key_of(name), name) for name in summed)
+        return Recipe(tuple(elements), sums, bare=True)
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint must agree on, as JSON values."""
@@ -122,7 +125,7 @@ def key_of(name: str) -> str:
 
 
 def _field(name: str, spec: Any, default_dtype: Any) -> Field:
-    if not isinstance(name, str) or not isinstance(spec, Mapping) or set(spec) - {"shape", "dtype"}:
+    if not isinstance(name, str) or not isinstance(spec, Mapping) or set(spec) - _SPEC_KEYS:
         raise ValueError(
             f"env_dict maps a name to a dict of shape and dtype; got {name!r}: {spec!r}."
         )

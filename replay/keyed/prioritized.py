@@ -38,7 +38,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             raise ValueError(f"A prioritized buffer uses the name {taken.pop()!r} itself.")
         self._check_for_update = check_for_update
         # By users' slot, with eps added. A step that waits for its window has none yet.
-        self._priorities = Priorities(self._store.size, alpha, with_minimum=True)
+        self._priorities = Priorities(self._store.size, alpha)
         self._sampler = PrioritizedSampler(self._priorities, self._store.engine.sampler.generator)
         self._waiting: list[float] = []
         self._largest, self._released_at_sample = 1.0, 0
@@ -104,10 +104,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 raise ValueError("Cannot sample: every priority is zero, and so is eps.")
             self._released_at_sample = store.released
             batch = store.read(store.slots_in_use(indexes))
-            ratios = priorities.smallest_mass / priorities.masses.leaves.take(indexes)
+            ratios = priorities.smallest_mass() / priorities.masses.leaves.take(indexes)
         batch["weights"], batch["indexes"] = (
             (ratios**beta).astype(np.float32),
-            indexes.astype(np.uint64),
+            indexes.view(np.uint64),
         )
         return batch
 
@@ -126,7 +126,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 unchanged = store.positions(slots) < self._released_at_sample
                 slots, values = slots[unchanged], values[unchanged]
             self._priorities.set_many(slots, values + self._eps)
-            self._largest = float(values.max(initial=self._largest))
+            self._largest = self._largest_after(values)
+
+    def _largest_after(self, values: np.ndarray) -> float:
+        return max(self._largest, values.item(values.argmax())) if len(values) else self._largest
 
     def get_max_priority(self) -> float:
         """The largest raw priority so far, and at least 1."""

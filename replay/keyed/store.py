@@ -21,6 +21,7 @@ from replay.core.samplers import Rule, UniformSampler, accept_all
 from replay.keyed.layout import GIVEN_DISCOUNT, Layout, key_of
 
 _BYTES_AT_ONCE = 1 << 24
+_STOP = STEP | TERMINAL
 
 
 def ring_capacity(layout: Layout, size: int) -> int:
@@ -33,7 +34,8 @@ class Store:
     def __init__(
         self, layout: Layout, size: int, columns: dict[str, Column], generator: np.random.Generator
     ) -> None:
-        self._layout, self.size, self.released = layout, size, 0
+        self._layout, self.size, self._most_waiting = layout, size, layout.horizon - 1
+        self.added = self.released = 0
         ring = Ring(layout.columns, columns, ring_capacity(layout, size), 1)
         episodes = Episodes(ring, layout.depth, layout.horizon, float(layout.gamma))
         self.engine = Engine(ring, episodes, UniformSampler(ring, generator))
@@ -45,6 +47,7 @@ class Store:
             tuple(layout.element(name, FIRST) for name in self._own_nexts), ()
         )
         self.overlaps = self.empty_overlaps()
+        self._as_given = not (self.overlaps or layout.discount_key)
 
     def empty_overlaps(self) -> dict[str, Overlap]:
         layout, with_next = self._layout, self._layout.next_of.values()
@@ -56,35 +59,33 @@ class Store:
             if name in layout.sliding or name in with_next
         }
 
-    @property
-    def added(self) -> int:
-        return self.engine.ring.counts.item(0)
-
     def add_row(self, values: list[Any]) -> None:
-        layout, position = self._layout, self.added
         done = self._done is not None and np.count_nonzero(values[self._done])
-        flags = STEP | TERMINAL if done else STEP
-        if self.overlaps:
-            row = dict(zip(layout.fields, values, strict=True))
-            for name in self.overlaps:
-                _, shape, dtype = layout.fields[name]
-                row[name] = np.asarray(row[name], dtype).reshape(shape)
-            self.engine.add(0, self._columns(row, -1.0), flags)
-            for name, overlap in self.overlaps.items():
-                overlap.note_row(position, row[name], row.get(f"next_{name}"))
+        if self._as_given:
+            self.engine.add(0, values, _STOP if done else STEP)
         else:
-            self.engine.add(0, [*values, -1.0] if layout.discount_key else values, flags)
-        if position + 2 - layout.horizon > self.released:
-            self.released = position + 2 - layout.horizon
+            self._add_derived_row(values, _STOP if done else STEP)
+        self.added += 1
+        if self.added - self._most_waiting > self.released:
+            self.released += 1
+
+    def _add_derived_row(self, values: list[Any], flags: int) -> None:
+        fields = self._layout.fields
+        row = dict(zip(fields, values, strict=True))
+        for name in self.overlaps:
+            row[name] = np.asarray(row[name], fields[name].dtype).reshape(fields[name].shape)
+        self.engine.add(0, self._columns(row, -1.0), flags)
+        for name, overlap in self.overlaps.items():
+            overlap.note_row(self.added, row[name], row.get(f"next_{name}"))
 
     def add_rows(
         self, rows: Mapping[str, np.ndarray], count: int, discounts: np.ndarray | None = None
     ) -> None:
         """With `discounts`, the rows are finished transitions: each is a window of its own."""
         layout = self._layout
-        flags = np.full(count, STEP if discounts is None else STEP | TERMINAL, np.uint8)
+        flags = np.full(count, STEP if discounts is None else _STOP, np.uint8)
         if layout.has_done and count:
-            flags[rows["done"].reshape(count, -1).any(axis=1)] = STEP | TERMINAL
+            flags[rows["done"].reshape(count, -1).any(axis=1)] = _STOP
         row_bytes = sum(field.nbytes for field in layout.fields.values())
         step = max(1, min(self.size, _BYTES_AT_ONCE // max(1, row_bytes)))
         for start in range(0, count, step):
@@ -95,7 +96,8 @@ class Store:
             )
             for name, overlap in self.overlaps.items():
                 overlap.note_rows(position, block[name], block.get(f"next_{name}"))
-        waiting = layout.horizon - 1 if discounts is None else 0
+            self.added += len(flags[part])
+        waiting = self._most_waiting if discounts is None else 0
         self.released = max(self.released, self.added - waiting)
 
     def _columns(self, values: Mapping[str, Any], discount: Any) -> list[Any]:
@@ -110,7 +112,7 @@ class Store:
     def clear(self) -> None:
         self.engine.prepare_to_edit()
         self.engine.forget()
-        self.released, self.overlaps = 0, self.empty_overlaps()
+        self.added, self.released, self.overlaps = 0, 0, self.empty_overlaps()
 
     def positions(self, indexes: np.ndarray) -> np.ndarray:
         """The position of the row in each of the users' slots; negative if there is none."""

@@ -166,8 +166,8 @@ def test_editing_the_episode_ends_or_the_invalid_range_changes_what_is_valid():
     buffer = play(counter(), range(6))
     buffer.episode_end_indices.add(2)
     assert set(buffer.sample_index_batch(200)) == {0, 1, 3, 4}
-    buffer.episode_end_indices.discard(2)
     buffer.invalid_range = np.array([0, 1])
+    buffer.episode_end_indices.discard(2)
     assert set(buffer.sample_index_batch(200)) == {2, 3, 4}
     assert play(buffer, [6]).invalid_range.tolist() == [6, 7]
 

@@ -234,16 +234,19 @@ def test_priorities_are_set_and_read_in_a_session_and_in_a_function():
     assert eager.tf_get_priority(np.int32([1, 2])).numpy().tolist() == [10, 20]
 
 
-def test_the_worker_copies_batches_to_the_device():
+def test_the_worker_copies_batches_to_the_device_also_with_eager_execution_disabled():
     printed = run_python("""
         import tensorflow as tf, replay
         cpu = tf.config.list_physical_devices("CPU")[0]
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
         tf.config.set_logical_device_configuration(cpu, halves)
+        tf.compat.v1.disable_v2_behavior()
         buffer = replay.WrappedReplayBuffer((1,), 1, True, 9, 2, device="/cpu:1")
-        buffer.add([3], 0, 0, True)
-        state = buffer.sample()["state"]
-        print(state.device[-5:], state.numpy().sum())
+        for _ in range(2):
+            buffer.add([3], 0, 0, True)
+        tf.compat.v1.get_default_graph().finalize()
+        device = buffer._staging.sample()["state"].device
+        print(device[-5:], tf.compat.v1.Session().run(buffer.states).sum())
     """)
     assert printed == "CPU:1 6\n"
 
