@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from agents import console
-from agents.commands import collect, evaluate, export, inspect, plot, train, verify
+from agents.commands import collect, convert, evaluate, export, inspect, plot, train, verify
 
 # Each module has `add_arguments(parser)` and `run(arguments)`, and a docstring for the help.
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "plot": plot,
     "inspect": inspect,
     "verify": verify,
+    "convert": convert,
 }
 
 

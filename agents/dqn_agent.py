@@ -15,12 +15,13 @@ from numpy.typing import ArrayLike
 
 from agents import checks, exploration, losses, networks, optimizers
 from agents.learner import Batch, Learner, Roles, available_device, compiled
+from agents.offline.protocol import Predicting
 from agents.persistence import Persistent
 from replay.circular_replay_buffer import WrappedReplayBuffer
 
 
 @gin.configurable
-class DQNAgent(Persistent):
+class DQNAgent(Persistent, Predicting):
     """Deep Q-learning. Another agent overrides `_head`, `_values` and `_loss`.
 
     A network's outputs are [B, A, N]: N numbers for each of A actions, and here N is 1.
@@ -60,6 +61,7 @@ class DQNAgent(Persistent):
         entropy_fn: exploration.EntropyFn = exploration.tsallis_entropy,
         entropic_index: float = 0.5,
         alpha: float = 0.1,
+        cql_weight: float = 0.0,
         jit_compile: bool = False,
         seed: int | None = None,
     ) -> None:
@@ -68,7 +70,7 @@ class DQNAgent(Persistent):
         checks.positive(epsilon_decay_period=epsilon_decay_period, entropic_index=entropic_index)
         checks.positive(max_tf_checkpoints_to_keep=max_tf_checkpoints_to_keep)
         checks.positive(summary_writing_frequency=summary_writing_frequency)
-        checks.at_least(0, min_replay_history=min_replay_history, seed=seed)
+        checks.at_least(0, min_replay_history=min_replay_history, seed=seed, cql_weight=cql_weight)
         checks.fraction(epsilon_train=epsilon_train, epsilon_eval=epsilon_eval)
         checks.one_of("exploration_mode", exploration_mode, ["epsilon-greedy", "entropy"])
         if double_dqn and two_estimators:
@@ -99,6 +101,7 @@ class DQNAgent(Persistent):
         self.entropy_fn = entropy_fn
         self.entropic_index = entropic_index
         self.alpha = alpha
+        self.cql_weight = cql_weight
 
         self.training_steps = 0
         self.action = 0
@@ -109,7 +112,7 @@ class DQNAgent(Persistent):
             self._seeds = keras.random.SeedGenerator()
             self._learner = Learner(
                 self._built_network,
-                self._loss,
+                self._penalised_loss,
                 optimizers.default_rmsprop() if optimizer is None else optimizer,
                 double_dqn=double_dqn,
                 two_estimators=two_estimators,
@@ -155,6 +158,13 @@ class DQNAgent(Persistent):
             final_observation = self._as_observation(final_observation)
             self._store_transition(self._observation, self.action, reward, False)
             self._replay.end_episode(final_observation)
+
+    def learn_from(self, batch: Batch) -> None:
+        """Takes one training step on a batch from elsewhere, as a buffer's `sample` gives it."""
+        self._write_summary(self._update(batch))
+        if self.training_steps % self.target_update_period == 0:
+            self._learner.sync_targets()
+        self.training_steps += 1
 
     def q_values(self, states: ArrayLike) -> np.ndarray:
         """Returns the action values [B, A] of states [B, *obs, K], without noise."""
@@ -207,6 +217,13 @@ class DQNAgent(Persistent):
         return self._values(self._outputs(network, states, False))
 
     # What heads and losses share.
+
+    def _penalised_loss(self, roles: Roles, batch: Batch) -> tf.Tensor:
+        loss = self._loss(roles, batch)
+        if not self.cql_weight:
+            return loss
+        values = self._values(self._outputs(roles.online, batch["state"], True))
+        return loss + self.cql_weight * losses.conservative_penalty(values, batch["action"])
 
     def _action_outputs(self, torso: networks.Torso, features: Any, atoms: int) -> Any:
         shape = (self.num_actions, atoms)

@@ -11,6 +11,7 @@ from agents import checks
 from agents.config import registry
 from agents.dqn_agent import DQNAgent
 from agents.implicit_quantile_agent import ImplicitQuantileAgent
+from agents.offline.runner import OfflineRunner
 from agents.quantile_agent import QuantileAgent
 from agents.rainbow_agent import RainbowAgent
 from agents.runner import Runner, TrainRunner
@@ -24,6 +25,7 @@ AGENTS: dict[str, type[DQNAgent]] = {
 SCHEDULES: dict[str, Callable[..., Runner]] = {
     "continuous_train_and_eval": Runner,
     "continuous_train": TrainRunner,
+    "offline": OfflineRunner,
 }
 
 
@@ -72,7 +74,7 @@ def create_agent(
 def create_runner(
     base_dir: str | os.PathLike[str], schedule: str = "continuous_train_and_eval"
 ) -> Runner:
-    """Builds a `Runner`, or for the schedule "continuous_train" a `TrainRunner`."""
+    """Builds a `Runner`, a `TrainRunner` for "continuous_train", or an `OfflineRunner`."""
     checks.one_of("create_runner.schedule", schedule, SCHEDULES)
     if registry.is_bound(Runner, "create_agent_fn"):
         return SCHEDULES[schedule](base_dir)

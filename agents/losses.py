@@ -22,6 +22,11 @@ def bellman_targets(rewards: tf.Tensor, discounts: tf.Tensor, values: tf.Tensor)
     return tf.stop_gradient(rewards[:, None] + discounts[:, None] * values)
 
 
+def conservative_penalty(values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+    """Returns CQL's log(sum_a exp Q(s, a)) - Q(s, the logged a): [B, A] and [B] give [B]."""
+    return tf.reduce_logsumexp(values, axis=1) - take_actions(values[:, :, None], actions)[:, 0]
+
+
 def project_distribution(atoms: tf.Tensor, masses: tf.Tensor, support: tf.Tensor) -> tf.Tensor:
     """Shares each atom's mass between its two neighbours on an evenly spaced support.
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from agents.runs import layout
 from agents.runs.directory import RunDirectory
-from agents.runs.progress import Progress
+from agents.runs.progress import SCORE, Progress
 
 _SCALARS = {
     "Train/NumEpisodes": "train_episodes",
@@ -60,6 +60,8 @@ class Reporter:
                 for tag, key in _SCALARS.items():
                     if row[key] is not None:
                         tf.summary.scalar(tag, row[key])
+                for name, score in _scores(row).items():
+                    tf.summary.scalar(f"Scores/{name}", score)
             self.summary_writer.flush()
             with contextlib.suppress(BrokenPipeError):
                 print(_summary_line(row), flush=True)
@@ -81,6 +83,10 @@ class Reporter:
             return -math.inf
 
 
+def _scores(row: dict[str, Any]) -> dict[str, float]:
+    return {key.removeprefix(SCORE): row[key] for key in row if key.startswith(SCORE)}
+
+
 def _summary_line(row: dict[str, Any]) -> str:
     parts = [f"iteration {row['iteration']:3d}", f"steps {row['training_steps']:9,d}"]
     for label, key in ("train", "train_average_return"), ("eval", "eval_average_return"):
@@ -88,4 +94,5 @@ def _summary_line(row: dict[str, Any]) -> str:
             parts.append(f"{label} return {row[key]:7.1f}")
     if speed := row["train_average_steps_per_second"]:
         parts.append(f"{speed:6,.0f} steps/s")
+    parts += [f"{name} {score:.4g}" for name, score in _scores(row).items()]
     return "   ".join(parts)

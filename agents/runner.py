@@ -21,6 +21,7 @@ from agents.atari import create_atari_environment
 from agents.config import registry
 from agents.environments import GymPreprocessing
 from agents.episodes import play_episode
+from agents.offline.log import ReplayLog
 from agents.reporting import Reporter
 from agents.runs import layout, lock
 from agents.runs.checkpointer import Checkpointer
@@ -61,12 +62,14 @@ class Runner:
         replay_save_period: int = 1,
         keep_every: int | None = None,
         deterministic_ops: bool = True,
+        log_shard_size: int | None = None,
     ) -> None:
         checks.at_least(0, num_iterations=num_iterations, training_steps=training_steps, seed=seed)
         checks.at_least(0, evaluation_steps=evaluation_steps, replay_save_period=replay_save_period)
         checks.at_least(0, evaluation_episodes=evaluation_episodes)
         checks.positive(log_every_n=log_every_n, max_steps_per_episode=max_steps_per_episode)
         checks.positive(max_training_steps=max_training_steps, keep_every=keep_every)
+        checks.positive(log_shard_size=log_shard_size)
         for prefix in checkpoint_file_prefix, logging_file_prefix:
             if not re.fullmatch(r"[\w-]+", prefix):
                 raise ValueError(
@@ -100,6 +103,7 @@ class Runner:
                 keep_every,
             )
             self._progress = self._start()
+            self._replay_log = self._open_log(log_shard_size) if log_shard_size else None
             self._resources: contextlib.ExitStack | None = resources.pop_all()
 
     def run_experiment(self) -> None:
@@ -180,6 +184,10 @@ class Runner:
         layout.write(self._run.path / layout.CONFIG, gin.operative_config_str().encode())
         return resumed or Progress()
 
+    def _open_log(self, shard_size: int) -> ReplayLog:
+        sizes = shard_size, self._max_steps_per_episode, self._progress.training_steps
+        return ReplayLog(self._run.path, self._agent, self._environment.observation_space, *sizes)
+
     # Playing.
 
     def _ending(self) -> str | None:
@@ -197,7 +205,7 @@ class Runner:
         self._progress.finish_iteration()
         period = self._replay_save_period
         due = period > 0 and len(self._progress.finished) % period == 0
-        self._checkpointer.save(self._progress, save_replay=due)
+        self._save(save_replay=due)
         self._unsaved = period > 0 and not due
         self._reporter.publish(self._progress, self._agent)
 
@@ -230,8 +238,10 @@ class Runner:
             bar.close()
             self._exit(self._stop.signal_number)
         start, seed = time.perf_counter(), int(self._rng.integers(2**31))
+        logged = self._replay_log is not None and not self._agent.eval_mode
+        player = self._replay_log if logged else self._agent
         steps, total = play_episode(
-            self._agent, self._environment, seed, max_steps, self._clip_rewards, bar.update
+            player, self._environment, seed, max_steps, self._clip_rewards, bar.update
         )
         phase.lengths.append(steps)
         phase.returns.append(total)
@@ -240,9 +250,14 @@ class Runner:
         bar.set_postfix_str(f"last return {total:g}", refresh=False)
         return steps
 
+    def _save(self, save_replay: bool, interrupted: bool = False) -> None:
+        if self._replay_log is not None:
+            self._replay_log.flush()
+        self._checkpointer.save(self._progress, save_replay, interrupted)
+
     def _exit(self, signal_number: int) -> NoReturn:
         if self._unsaved:
-            self._checkpointer.save(self._progress, self._replay_save_period > 0, interrupted=True)
+            self._save(self._replay_save_period > 0, interrupted=True)
         _log.info("Stopped. The same command resumes the run.")
         raise SystemExit(128 + signal_number)
 

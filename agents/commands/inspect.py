@@ -1,13 +1,13 @@
-"""Describe a run or a replay checkpoint, ours or Dopamine's."""
+"""Describe a run, a replay checkpoint (ours or Dopamine's), or a dataset."""
 
 import argparse
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from agents.commands import common, targets
+from agents.commands import common, datasets, targets
 from agents.runs import layout
 from agents.runs.directory import RunDirectory
 
@@ -15,15 +15,22 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a run, replay checkpoints, or a file of one")
+    parser.add_argument("path", metavar="PATH", help="a run, replay checkpoints, or a dataset")
     parser.add_argument("--suffix", metavar="N", help="which replay checkpoint (default: newest)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--frames", metavar="FILE", help="draw sampled stacks into a .png")
+    parser.add_argument(
+        "--dataset", action="store_true", help="load a run's or a folder's shards as one dataset"
+    )
+    datasets.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from replay import checkpoint
 
+    if arguments.dataset or datasets.format_of(arguments.path) not in (None, "replay"):
+        _inspect_dataset(arguments)
+        return
     picture = arguments.frames and common.output_path(arguments.frames, [".png"])
     target = targets.resolve(arguments.path, arguments.suffix)
     if isinstance(target, RunDirectory):
@@ -40,6 +47,14 @@ def run(arguments: argparse.Namespace) -> None:
             raise FileNotFoundError(f"{arguments.path} has no saved replay buffer to draw from.")
         frames.draw(*newest, picture)
         _log.info("Wrote %s", picture)
+
+
+def _inspect_dataset(arguments: argparse.Namespace) -> None:
+    if arguments.frames:
+        raise ValueError("--frames draws from a replay checkpoint, which `replay convert` makes.")
+    report = datasets.describe(datasets.load(arguments, arguments.suffix), arguments.path)
+    lines = _lines(datasets.rows(report))
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(lines))
 
 
 def _describe_run(run: RunDirectory) -> tuple[dict[str, Any], tuple[str, str] | None]:
@@ -75,6 +90,10 @@ def _as_text(report: dict[str, Any]) -> Iterator[str]:
     rows = list(_run_rows(report)) if report["kind"] == "run" else [("path", report["path"])]
     rows.append(("checkpoints", ", ".join(report["checkpoints"]) or "none"))
     rows.extend(_replay_rows(report["replay"]) if report["replay"] else [("replay", "not saved")])
+    return _lines(rows)
+
+
+def _lines(rows: Iterable[tuple[str, str]]) -> Iterator[str]:
     for label, value in rows:
         line = f"{label:<12} {value}"
         yield "".join(

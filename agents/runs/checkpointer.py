@@ -39,6 +39,10 @@ class Checkpointer:
         # Any other agent saves its own buffer, along with its weights.
         self._replay: Any = agent.hand_over_files() if hasattr(agent, "hand_over_files") else None
 
+    def leave_out_replay(self) -> None:
+        """From now on the agent's buffer is neither saved nor loaded."""
+        self._replay = None
+
     def save(self, progress: Progress, save_replay: bool, interrupted: bool = False) -> None:
         """Saves the end of the last iteration, or if `interrupted` the one under way."""
         root, finished = self._run.checkpoint_root, len(progress.finished)

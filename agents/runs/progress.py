@@ -4,6 +4,8 @@ import dataclasses
 from statistics import fmean
 from typing import Any, Self
 
+SCORE = "score_"  # In a line of metrics, this goes before the name of each scorer.
+
 
 @dataclasses.dataclass
 class Phase:
@@ -12,10 +14,11 @@ class Phase:
     lengths: list[int] = dataclasses.field(default_factory=list)
     returns: list[float] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
+    updates: int = 0  # The steps of offline training, which belong to no episode.
 
     @property
     def steps(self) -> int:
-        return sum(self.lengths)
+        return sum(self.lengths) + self.updates
 
     @property
     def average_return(self) -> float | None:
@@ -32,10 +35,12 @@ class Iteration:
 
     train: Phase = dataclasses.field(default_factory=Phase)
     eval: Phase = dataclasses.field(default_factory=Phase)
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def episodes(self) -> int:
-        return len(self.train.lengths) + len(self.eval.lengths)
+        """Counts what a run can stop after: an episode, or an offline update."""
+        return len(self.train.lengths) + len(self.eval.lengths) + self.train.updates
 
 
 @dataclasses.dataclass
@@ -49,8 +54,8 @@ class Progress:
     def from_json(cls, saved: dict[str, Any]) -> Self:
         """Reverses `dataclasses.asdict`."""
         *finished, current = (
-            Iteration(Phase(**iteration["train"]), Phase(**iteration["eval"]))
-            for iteration in [*saved["finished"], saved["current"]]
+            Iteration(Phase(**each["train"]), Phase(**each["eval"]), each.get("scores", {}))
+            for each in [*saved["finished"], saved["current"]]
         )
         return cls(finished, current)
 
@@ -76,6 +81,7 @@ class Progress:
                     "train_average_steps_per_second": iteration.train.steps_per_second,
                     "eval_episodes": len(iteration.eval.lengths),
                     "eval_average_return": iteration.eval.average_return,
+                    **{SCORE + name: score for name, score in iteration.scores.items()},
                 }
             )
         return lines

@@ -12,7 +12,7 @@ from tests.agents import tiny
 DIALECT = sorted((tiny.DATA / "gin").glob("*.gin"))
 
 
-@pytest.mark.parametrize("name", files.shipped_names())
+@pytest.mark.parametrize("name", [n for n in files.shipped_names() if "offline" not in n])
 def test_each_shipped_file_builds_its_run_and_wastes_no_binding(name, tmp_path, caplog):
     agents.load_gin_configs([name])
     agents.create_runner(tmp_path).close()

@@ -1,0 +1,46 @@
+"""Write a dataset as a replay checkpoint, d3rlpy's HDF5 or Minari."""
+
+import argparse
+
+from agents import checks
+from agents.commands import datasets
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "path",
+        metavar="SOURCE",
+        help="a run, checkpoints, or d3rlpy, Minari, cpprb or TFRecord data",
+    )
+    parser.add_argument("target", metavar="TARGET", help="a file for d3rlpy, or else a folder")
+    parser.add_argument(
+        "--to",
+        required=True,
+        metavar="FORMAT",
+        help="replay, minari, d3rlpy (its 2.x layout), d3rlpy-1.1 or d3rlpy-0.91",
+    )
+    parser.add_argument(
+        "--suffix", action="append", metavar="N", help="a checkpoint to read; may be repeated"
+    )
+    parser.add_argument(
+        "--stack_size", type=int, metavar="K", help="for replay (default: 4 for images, or else 1)"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace what is at TARGET")
+    datasets.add_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from replay.offline import files
+
+    checks.positive(stack_size=arguments.stack_size)
+    target = files.check_target(arguments.target, arguments.to, arguments.overwrite)
+    dataset = datasets.load(arguments, arguments.suffix)
+    files.save_dataset(
+        dataset,
+        target,
+        arguments.to,
+        stack_size=arguments.stack_size,
+        overwrite=arguments.overwrite,
+    )
+    steps = len(dataset.rewards) - len(dataset)
+    print(f"Wrote {len(dataset):,} episodes, with {steps:,} steps, to {target}.")

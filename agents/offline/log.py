@@ -1,0 +1,124 @@
+"""Writes every training step of a run into numbered shards."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from replay import OutOfGraphReplayBuffer, checkpoint
+from replay.checkpoint.saved import open_checkpoint
+from replay.core.episodes import STEP
+from replay.offline import shards
+
+
+class ReplayLog:
+    """Stands between the runner and the agent. A shard is a replay checkpoint of whole episodes.
+
+    It is closed by the first episode that takes it to `shard_size` rows. `steps` is how many the
+    run has taken: what the log holds beyond them came after the run's checkpoint, and is dropped.
+    """
+
+    def __init__(
+        self, run: Path, agent: Any, space: Any, shard_size: int, longest_episode: int, steps: int
+    ) -> None:
+        self._directory, self._agent = run / shards.LOGS, agent
+        self._shape = tuple(getattr(agent, "observation_shape", space.shape))
+        self._dtype = getattr(agent, "observation_dtype", space.dtype)
+        self._stack_size = getattr(agent, "stack_size", 1)
+        self._shard_size, self._longest_episode = int(shard_size), int(longest_episode)
+        self._steps, self._unsaved = steps, False
+        self._buffer: OutOfGraphReplayBuffer | None = None
+        self._first_steps = self._rewind()
+        self._reopen_newest()
+
+    def begin_episode(self, observation: ArrayLike) -> int:
+        if self._buffer is None:
+            self._first_steps.append(self._steps)
+            self._buffer = self._new_buffer(self._shard_size)
+        return self._note(observation, self._agent.begin_episode(observation))
+
+    def step(self, reward: float, observation: ArrayLike) -> int:
+        self._add(reward, False)
+        return self._note(observation, self._agent.step(reward, observation))
+
+    def end_episode(self, reward: float, **ending: Any) -> None:
+        self._agent.end_episode(reward, **ending)
+        buffer = self._add(reward, ending.get("terminal", True))
+        if "final_observation" in ending:
+            buffer.end_episode(np.reshape(ending["final_observation"], self._shape))
+        if buffer.add_count >= self._shard_size:
+            self.flush()
+            self._buffer = None
+
+    def flush(self) -> None:
+        """Writes the shard that is being filled. Call it before each of the run's checkpoints."""
+        if self._buffer is not None and self._unsaved:
+            shards.write_index(self._directory, self._first_steps)
+            self._buffer.save(self._directory, len(self._first_steps) - 1)
+            self._unsaved = False
+
+    def _note(self, observation: ArrayLike, action: int) -> int:
+        self._pending = np.array(observation).reshape(self._shape), action
+        return action
+
+    def _add(self, reward: float, terminal: bool) -> OutOfGraphReplayBuffer:
+        assert self._buffer is not None
+        self._buffer.add(*self._pending, reward, terminal)
+        self._steps, self._unsaved = self._steps + 1, True
+        return self._buffer
+
+    def _new_buffer(self, rows: int) -> OutOfGraphReplayBuffer:
+        return OutOfGraphReplayBuffer(
+            self._shape,
+            self._stack_size,
+            rows + self._longest_episode + self._stack_size,
+            batch_size=32,
+            observation_dtype=self._dtype,
+            checkpoint_duration=None,
+            storage="compressed",
+            num_streams=1,
+            seed=0,
+        )
+
+    def _rewind(self) -> list[int]:
+        """Deletes the shards that start after the run's checkpoint, and returns the index."""
+        first_steps = shards.read_index(self._directory)
+        if first_steps is None:
+            if checkpoint.list_checkpoints(self._directory):
+                raise FileExistsError(
+                    f"{self._directory} holds shards but no {shards.INDEX}, so they are not this "
+                    "run's. Move them, or use another base_dir."
+                )
+            return []
+        while first_steps and first_steps[-1] >= self._steps:
+            first_steps.pop()
+            checkpoint.remove(self._directory, len(first_steps))
+        shards.write_index(self._directory, first_steps)
+        return first_steps
+
+    def _reopen_newest(self) -> None:
+        number = len(self._first_steps) - 1
+        if str(number) not in checkpoint.list_checkpoints(self._directory):
+            return
+        rows = open_checkpoint(self._directory, number).layout().counts.item(0)
+        self._buffer = buffer = self._new_buffer(max(rows, self._shard_size))
+        buffer.load(self._directory, number, strict=True)
+        wanted = self._steps - self._first_steps[-1]
+        if len(buffer) > wanted:
+            _truncate(buffer, wanted)
+            self._unsaved = True
+            self.flush()
+        # A shard that is short of steps is from before logging was switched off for a while.
+        if len(buffer) < wanted or buffer.add_count >= self._shard_size:
+            self._buffer = None
+
+
+def _truncate(buffer: OutOfGraphReplayBuffer, steps: int) -> None:
+    """Keeps the first steps of a buffer that has not wrapped. They are whole episodes."""
+    engine = buffer._engine
+    engine.prepare_to_edit()
+    rows = np.flatnonzero(engine.episodes.flags & STEP)[steps] - engine.padding
+    engine.episodes.flags[rows:] = 0
+    engine.ring.counts[0] = rows
+    engine.episodes.recount()

@@ -1,0 +1,131 @@
+"""The offline runner: the agent learns from logged steps, and acts only to be evaluated."""
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import gin
+import gymnasium
+
+from agents import checks
+from agents.offline import scoring
+from agents.runner import Runner
+from agents.runs.progress import Progress
+from replay import StagingArea
+from replay.checkpoint import names
+from replay.graph import tensors
+from replay.offline import FixedReplayBuffer, shards
+
+
+@gin.configurable(denylist=["base_dir"])
+class OfflineRunner(Runner):
+    """Trains on the shards in `data_dir`. A training step is one update.
+
+    Other arguments are `Runner`'s. docs/offline.md describes these.
+    """
+
+    def __init__(
+        self,
+        base_dir: str | os.PathLike[str],
+        *arguments: Any,
+        data_dir: str | None = None,
+        scorers: Sequence[Any] = ("td_error", "average_value_estimation"),
+        scoring_data: str | None = None,
+        scoring_rows: int = 10000,
+        return_threshold: float | None = None,
+        num_actions: int | None = None,
+        **options: Any,
+    ) -> None:
+        if not data_dir:
+            raise ValueError("Set OfflineRunner.data_dir to a logged run, or a folder of shards.")
+        checks.positive(scoring_rows=scoring_rows, num_actions=num_actions)
+        self._scorers = scoring.choose(scorers, return_threshold)
+        self._data_dir, self._first_shard = data_dir, shards.find(data_dir)[0]
+        self._scoring_data, self._scoring_rows = scoring_data or data_dir, int(scoring_rows)
+        self._num_actions, self._return_threshold = num_actions, return_threshold
+        super().__init__(base_dir, *arguments, **options)
+
+    def _create_players(
+        self,
+        create_environment_fn: Callable[..., Any],
+        create_agent_fn: Callable[..., Any],
+        resources: contextlib.ExitStack,
+    ) -> None:
+        shard = self._first_shard
+        header = shard.saved.column(names.column("observation"), shard.layout).header
+        observed = SimpleNamespace(shape=header.shape[1:], dtype=header.dtype)
+        if self._num_actions is not None:
+            actions: Any = gymnasium.spaces.Discrete(int(self._num_actions))
+            spaces = {"observation_space": observed, "action_space": actions}
+            create_environment_fn = functools.partial(SimpleNamespace, **spaces)
+        super()._create_players(create_environment_fn, create_agent_fn, resources)
+        agent = self._agent
+        if (observed.shape, observed.dtype) != (agent.observation_shape, agent.observation_dtype):
+            raise ValueError(
+                f"{self._data_dir} holds observations of {observed.dtype} {observed.shape}, but "
+                f"the agent takes {agent.observation_dtype} {agent.observation_shape}."
+            )
+        self._open_data(resources)
+
+    def _open_data(self, resources: contextlib.ExitStack) -> None:
+        agent = self._agent
+        window = agent.stack_size, agent._replay.batch_size, agent.update_horizon, agent.gamma
+        self._data = FixedReplayBuffer(
+            self._data_dir, *window, seed=self._seed or 0, num_actions=agent.num_actions
+        )
+        resources.enter_context(self._data)
+        convert = functools.partial(
+            tensors.to_tensor, device=tensors.other_than_cpu(agent.tf_device)
+        )
+        self._batches = resources.enter_context(StagingArea(self._data, convert=convert))
+        self._episodes = []
+        if self._scorers:
+            self._episodes = scoring.load_episodes(self._scoring_data, self._scoring_rows, agent)
+        best = max((episode.compute_return() for episode in self._episodes), default=0)
+        if "soft_opc" in self._scorers and best < (self._return_threshold or 0):
+            raise ValueError(f"return_threshold is above the best scored return, {best:g}.")
+
+    def _ignored_parameters(self) -> set[str]:
+        unused = set() if "soft_opc" in self._scorers else {"return_threshold"}
+        return super()._ignored_parameters() | unused | {"replay_save_period", "log_shard_size"}
+
+    def _open_log(self, shard_size: int) -> Any:
+        return None
+
+    def _start(self) -> Progress:
+        # The agent's own buffer stays empty, and the batches follow from the number of updates.
+        self._checkpointer.leave_out_replay()
+        progress = super()._start()
+        self._data.position = progress.training_steps
+        return progress
+
+    def _run_train_phase(self) -> None:
+        phase, done = self._progress.current.train, self._progress.training_steps
+        left = min(
+            self._training_steps - phase.steps, (self._max_training_steps or math.inf) - done
+        )
+        self._agent.eval_mode = False
+        with self._bar("train", self._training_steps, phase.steps) as bar:
+            for _ in range(int(left)):
+                if self._stop.signal_number is not None:
+                    bar.close()
+                    self._exit(self._stop.signal_number)
+                start = time.perf_counter()
+                self._agent.learn_from(self._batches.sample())
+                phase.seconds += time.perf_counter() - start
+                phase.updates += 1
+                self._unsaved = True
+                bar.update()
+
+    def _run_eval_phase(self) -> None:
+        if self._num_actions is None:
+            super()._run_eval_phase()
+        self._progress.current.scores = {
+            name: float(scorer(self._agent, self._episodes))
+            for name, scorer in self._scorers.items()
+        }

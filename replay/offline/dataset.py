@@ -1,0 +1,209 @@
+"""A dataset: the rows of many episodes, in flat arrays."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from replay.offline import arrays
+from replay.offline.episode import Episode
+from replay.offline.store import Rows, Store, draw_masks
+
+_BINS = 20
+_BYTES_AT_ONCE = 1 << 22
+
+
+class MDPDataset:
+    """A list of episodes. Rows are as in `Episode`, and an episode ends after each flag.
+
+    An end in `episode_terminals` alone is a time limit. Rows after the last flag are an episode
+    too, which is not terminal and which `append` continues.
+
+    Attributes:
+        trailing_rewards: `[E]`. What the action on an episode's last row earned, if a file gave
+            that reward but not the observation that followed. It is in no transition.
+    """
+
+    def __init__(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        terminals: Any,
+        episode_terminals: Any = None,
+        discrete_action: bool | None = None,
+        create_mask: bool = False,
+        mask_size: int = 1,
+    ) -> None:
+        rows = Rows(
+            arrays.as_observations(observations),
+            arrays.as_actions(actions, discrete_action),
+            arrays.as_rewards(rewards),
+        )
+        terminal = end = arrays.as_flags("terminals", terminals)
+        if episode_terminals is not None:
+            end = arrays.as_flags("episode_terminals", episode_terminals)
+        arrays.require_same_length(**rows._asdict(), terminals=terminal, episode_terminals=end)
+        if not len(end):
+            raise ValueError("A dataset needs at least one row.")
+        ends = np.flatnonzero(end | terminal) + 1
+        self._open = not len(ends) or ends[-1] < len(end)
+        ends = np.append(ends, len(end)) if self._open else ends
+        self._store = Store(rows, ends, terminal[ends - 1])
+        if create_mask:
+            self._store.masks = draw_masks(len(end), mask_size)
+        self.trailing_rewards = np.zeros(len(ends), np.float32)
+
+    @property
+    def observations(self) -> np.ndarray:
+        return self._store.rows.observations
+
+    @property
+    def actions(self) -> np.ndarray:
+        return self._store.rows.actions
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return self._store.rows.rewards
+
+    @property
+    def terminals(self) -> np.ndarray:
+        return self._marks(self._store.ends[self._store.terminals])
+
+    @property
+    def episode_terminals(self) -> np.ndarray:
+        return self._marks(self._store.ends[: -1 if self._open else None])
+
+    def _marks(self, ends: np.ndarray) -> np.ndarray:
+        marks = np.zeros(len(self.rewards), np.float32)
+        marks[ends - 1] = 1
+        return marks
+
+    @functools.cached_property
+    def episodes(self) -> list[Episode]:
+        """Views of the rows, made on first use."""
+        size = self.get_action_size()
+        return [Episode._of(self._store, number, size) for number in range(len(self))]
+
+    def size(self) -> int:
+        return len(self)
+
+    def get_observation_shape(self) -> tuple[int, ...]:
+        return self.observations.shape[1:]
+
+    def get_action_size(self) -> int:
+        """The largest action plus one, or the dimensions of a continuous action."""
+        return int(self.actions.max()) + 1 if self.is_action_discrete() else self.actions.shape[1]
+
+    def is_action_discrete(self) -> bool:
+        return self.actions.ndim == 1
+
+    def append(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        terminals: Any,
+        episode_terminals: Any = None,
+    ) -> None:
+        """Adds rows. It copies the arrays, and episodes taken earlier keep the old ones."""
+        given = observations, actions, rewards, terminals, episode_terminals
+        self._join(MDPDataset(*given, self.is_action_discrete()), self._open)
+
+    def extend(self, dataset: "MDPDataset") -> None:
+        """Adds another dataset's episodes."""
+        self._join(dataset, False)
+
+    def _join(self, other: "MDPDataset", continues: bool) -> None:
+        old, new = self._store, other._store
+        for name, ours, theirs in zip(Rows._fields, old.rows, new.rows, strict=True):
+            if ours.shape[1:] != theirs.shape[1:]:
+                raise ValueError(
+                    f"The dataset's {name} have shape {ours.shape[1:]}, and the new ones "
+                    f"{theirs.shape[1:]}."
+                )
+        kept = slice(-1 if continues else None)
+        store = Store(
+            Rows(*map(np.concatenate, zip(old.rows, new.rows, strict=True))),
+            np.append(old.ends[kept], new.ends + len(self.rewards)),
+            np.append(old.terminals[kept], new.terminals),
+        )
+        if old.masks is not None:
+            fresh = draw_masks(len(other.rewards), old.masks.shape[1])
+            store.masks = np.concatenate([old.masks, fresh])
+        self.trailing_rewards = np.append(self.trailing_rewards[kept], other.trailing_rewards)
+        self._store, self._open = store, other._open
+        vars(self).pop("episodes", None)
+
+    def compute_stats(self) -> dict[str, dict[str, Any]]:
+        """`mean`, `std`, `min` and `max` of "return", "reward", "observation" and "action".
+
+        All but the observations have a `histogram`. Discrete actions have nothing else.
+        """
+        action: dict[str, Any]
+        if self.is_action_discrete():
+            counts = np.bincount(self.actions)
+            action = {"histogram": (counts, np.arange(len(counts)))}
+        else:
+            histograms = [np.histogram(column, _BINS) for column in self.actions.T]
+            action = moments([self.actions]) | {"histogram": histograms}
+        scalars = {"return": self._returns(), "reward": self.rewards}
+        return {
+            **{k: moments([v]) | {"histogram": np.histogram(v, _BINS)} for k, v in scalars.items()},
+            "observation": moments([self.observations]),
+            "action": action,
+        }
+
+    def _returns(self) -> np.ndarray:
+        earned = self.rewards.astype(np.float64)
+        earned[self._store.starts] = 0
+        return np.add.reduceat(earned, self._store.starts)
+
+    def dump(self, fname: str | os.PathLike[str]) -> None:
+        """Writes d3rlpy's first HDF5 layout, which holds these arrays as they are."""
+        from replay.offline.files import save_dataset
+
+        save_dataset(self, fname, "d3rlpy-0.91", overwrite=True)
+
+    @classmethod
+    def load(
+        cls, fname: str | os.PathLike[str], create_mask: bool = False, mask_size: int = 1
+    ) -> "MDPDataset":
+        """`load_dataset`, with masks if wanted."""
+        from replay.offline.files import load_dataset
+
+        dataset = load_dataset(fname)
+        if create_mask:
+            dataset._store.masks = draw_masks(len(dataset.rewards), mask_size)
+        return dataset
+
+    def __len__(self) -> int:
+        return len(self._store.ends)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.episodes[index]
+
+    def __iter__(self) -> Iterator[Episode]:
+        return iter(self.episodes)
+
+
+def moments(parts: list[np.ndarray]) -> dict[str, Any]:
+    """Statistics over the rows of some arrays, element by element, in little memory."""
+    blocks = [
+        part[start : start + step]
+        for part in parts
+        for step in [max(1, _BYTES_AT_ONCE // max(1, part[:1].nbytes))]
+        for start in range(0, len(part), step)
+    ]
+    if not blocks:
+        raise ValueError("There are no rows to take statistics from.")
+    count = sum(map(len, blocks))
+    mean = sum(block.sum(0, np.float64) for block in blocks) / count
+    return {
+        "mean": mean,
+        "std": np.sqrt(sum(np.square(block - mean).sum(0) for block in blocks) / count),
+        "min": functools.reduce(np.minimum, (block.min(0) for block in blocks)),
+        "max": functools.reduce(np.maximum, (block.max(0) for block in blocks)),
+    }

@@ -1,0 +1,274 @@
+"""Scalers of observations, actions and rewards, for numpy, TensorFlow and PyTorch values."""
+
+import copy
+import sys
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from replay.offline.dataset import moments
+from replay.offline.episode import Episode
+
+Data = Iterable[Any]  # A dataset, episodes or transitions.
+
+
+def _framework(x: Any) -> str:
+    for name in "torch", "tensorflow":
+        if name in sys.modules and sys.modules[name].is_tensor(x):
+            return name
+    return "numpy"
+
+
+def _as_float(x: Any) -> Any:
+    match _framework(x):
+        case "torch":
+            return x if x.is_floating_point() else x.float()
+        case "tensorflow":
+            return x if x.dtype.is_floating else sys.modules["tensorflow"].cast(x, "float32")
+    array = np.asarray(x)
+    return array if array.dtype.kind == "f" else array.astype(np.float32)
+
+
+def _like(x: Any, statistic: Any) -> Any:
+    """A statistic as a value of x's kind. That of one frame is repeated for a stack."""
+    array = np.array(statistic, np.float64)
+    if array.ndim >= 3 and len(x.shape) >= 3 and x.shape[-3] > array.shape[-3] > 1:
+        array = np.concatenate([array] * (x.shape[-3] // array.shape[-3]), axis=-3)
+    if _framework(x) == "torch":
+        return x.new_tensor(array)
+    return array.astype(getattr(x.dtype, "as_numpy_dtype", x.dtype))
+
+
+def _nonzero(span: Any) -> np.ndarray:
+    """A feature that never varies is shifted, and not scaled."""
+    return np.where(np.equal(span, 0), 1.0, span)
+
+
+def _column(data: Data, name: str) -> list[np.ndarray]:
+    """The rows that statistics are taken from: no reward that no action earned, and no filler."""
+    parts, loose = [], []
+    for item in data:
+        if not isinstance(item, Episode):
+            loose.append(getattr(item, "next_reward" if name == "reward" else name))
+        elif name == "reward":
+            parts.append(item.rewards[1:])
+        else:
+            rows = getattr(item, f"{name}s")
+            filler = (item.terminal or name == "action") and not rows[-1].any()
+            parts.append(rows[:-1] if filler else rows)
+    return [*parts, np.array(loose)] if loose else parts
+
+
+class _Scaler:
+    """(x - offset) / span. Statistics that were given win over those that `fit` finds."""
+
+    _TYPE: ClassVar[str]
+    _OF: ClassVar[str] = "observation"
+    _FITTED: ClassVar[dict[str, str]] = {}  # Each parameter, and its name among the statistics.
+
+    def __init__(self, dataset: Data | None = None, **params: Any) -> None:
+        self._params = params
+        self._given = {name for name, value in params.items() if value is not None}
+        for name in self._given:
+            if not np.isfinite(params[name]).all():
+                raise ValueError(f"{name} must be finite, got {params[name]}.")
+        for low, high in ("minimum", "maximum"), ("low", "high"), ("return_min", "return_max"):
+            if {low, high} <= self._given and np.greater(params[low], params[high]).any():
+                raise ValueError(f"{low} is above {high}: {params[low]} and {params[high]}.")
+        if dataset is not None:
+            self.fit(dataset)
+
+    def fit(self, episodes: Data) -> None:
+        """Takes the statistics that were not given from episodes, or from transitions."""
+        if missing := self._FITTED.keys() - self._given:
+            found = moments(self._values(episodes))
+            self._params |= {name: found[self._FITTED[name]] for name in missing}
+
+    def transform(self, x: Any) -> Any:
+        x = _as_float(x)
+        offset, span = self._fitted_line()
+        return (x - _like(x, offset)) / _like(x, span)
+
+    def reverse_transform(self, x: Any) -> Any:
+        x = _as_float(x)
+        offset, span = self._fitted_line()
+        return x * _like(x, span) + _like(x, offset)
+
+    def get_type(self) -> str:
+        return self._TYPE
+
+    def get_params(self, deep: bool = False) -> dict[str, Any]:
+        """Arguments that build the same scaler."""
+        return copy.deepcopy(self._params) if deep else dict(self._params)
+
+    def _values(self, episodes: Data) -> list[np.ndarray]:
+        return _column(episodes, self._OF)
+
+    def _fitted_line(self) -> tuple[Any, Any]:
+        if unknown := [name for name in self._FITTED if self._params[name] is None]:
+            raise ValueError(f"{type(self).__name__} has no {unknown[0]}. Call fit, or give one.")
+        return self._line({k: np.asarray(v, np.float64) for k, v in self._params.items()})
+
+    def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
+        return 0.0, 1.0
+
+
+class PixelScaler(_Scaler):
+    """x / 255."""
+
+    _TYPE = "pixel"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
+        return 0.0, 255.0
+
+
+class _MinMax(_Scaler):
+    _TYPE = "min_max"
+    _FITTED: ClassVar = {"minimum": "min", "maximum": "max"}
+
+    def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
+        return params["minimum"], _nonzero(params["maximum"] - params["minimum"])
+
+
+class _Standard(_Scaler):
+    _TYPE = "standard"
+    _FITTED: ClassVar = {"mean": "mean", "std": "std"}
+
+    def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
+        return params["mean"], _nonzero(params["std"] + params["eps"])
+
+
+class MinMaxScaler(_MinMax):
+    """(x - minimum) / (maximum - minimum), for each element of an observation."""
+
+    def __init__(self, dataset: Data | None = None, maximum: Any = None, minimum: Any = None):
+        super().__init__(dataset, maximum=maximum, minimum=minimum)
+
+
+class StandardScaler(_Standard):
+    """(x - mean) / (std + eps), for each element of an observation."""
+
+    def __init__(
+        self, dataset: Data | None = None, mean: Any = None, std: Any = None, eps: float = 1e-3
+    ) -> None:
+        super().__init__(dataset, mean=mean, std=std, eps=eps)
+
+
+class MinMaxActionScaler(_MinMax):
+    """Maps each dimension of a continuous action onto [-1, 1]."""
+
+    _OF = "action"
+
+    def __init__(self, dataset: Data | None = None, maximum: Any = None, minimum: Any = None):
+        super().__init__(dataset, maximum=maximum, minimum=minimum)
+
+    def _values(self, episodes: Data) -> list[np.ndarray]:
+        parts = super()._values(episodes)
+        if any(part.ndim == 1 for part in parts):
+            raise ValueError("MinMaxActionScaler is for continuous actions, not discrete ones.")
+        return parts
+
+    def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
+        low, high = params["minimum"], params["maximum"]
+        return (low + high) / 2, _nonzero((high - low) / 2)
+
+
+class _RewardScaler(_Scaler):
+    """Its result is multiplied by `multiplier`."""
+
+    _OF = "reward"
+
+    def transform(self, x: Any) -> Any:
+        return super().transform(x) * float(self._params["multiplier"])
+
+    def reverse_transform(self, x: Any) -> Any:
+        if not self._params["multiplier"]:
+            raise ValueError("A multiplier of 0 cannot be reversed.")
+        return super().reverse_transform(_as_float(x) / float(self._params["multiplier"]))
+
+    def transform_numpy(self, x: Any) -> np.ndarray:
+        return self.transform(np.asarray(x))
+
+
+class MultiplyRewardScaler(_RewardScaler):
+    """r * multiplier."""
+
+    _TYPE = "multiply"
+
+    def __init__(self, multiplier: float = 1.0) -> None:
+        super().__init__(multiplier=multiplier)
+
+
+class ClipRewardScaler(_RewardScaler):
+    """clip(r, low, high) * multiplier. Reversing undoes only the multiplier."""
+
+    _TYPE = "clip"
+
+    def __init__(
+        self, low: float | None = None, high: float | None = None, multiplier: float = 1.0
+    ) -> None:
+        super().__init__(low=low, high=high, multiplier=multiplier)
+
+    def transform(self, x: Any) -> Any:
+        x, low, high = _as_float(x), self._params["low"], self._params["high"]
+        bounds = -np.inf if low is None else float(low), np.inf if high is None else float(high)
+        if _framework(x) == "tensorflow":
+            return super().transform(sys.modules["tensorflow"].clip_by_value(x, *bounds))
+        return super().transform(x.clip(*bounds))
+
+
+class MinMaxRewardScaler(_RewardScaler, _MinMax):
+    """(r - minimum) / (maximum - minimum) * multiplier."""
+
+    def __init__(
+        self,
+        dataset: Data | None = None,
+        minimum: float | None = None,
+        maximum: float | None = None,
+        multiplier: float = 1.0,
+    ) -> None:
+        super().__init__(dataset, minimum=minimum, maximum=maximum, multiplier=multiplier)
+
+
+class StandardRewardScaler(_RewardScaler, _Standard):
+    """(r - mean) / (std + eps) * multiplier."""
+
+    def __init__(
+        self,
+        dataset: Data | None = None,
+        mean: float | None = None,
+        std: float | None = None,
+        eps: float = 1e-3,
+        multiplier: float = 1.0,
+    ) -> None:
+        super().__init__(dataset, mean=mean, std=std, eps=eps, multiplier=multiplier)
+
+
+class ReturnBasedRewardScaler(_RewardScaler):
+    """r / (best return - worst return) * multiplier."""
+
+    _TYPE = "return"
+    _FITTED: ClassVar = {"return_max": "max", "return_min": "min"}
+
+    def __init__(
+        self,
+        dataset: Data | None = None,
+        return_max: float | None = None,
+        return_min: float | None = None,
+        multiplier: float = 1.0,
+    ) -> None:
+        bounds = {"return_max": return_max, "return_min": return_min}
+        super().__init__(dataset, **bounds, multiplier=multiplier)
+
+    def _values(self, episodes: Data) -> list[np.ndarray]:
+        whole = {item if isinstance(item, Episode) else item._episode for item in episodes}
+        if None in whole:
+            raise ValueError("Returns come from episodes, and these transitions belong to none.")
+        return [np.array([episode.compute_return() for episode in whole if len(episode)])]
+
+    def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
+        return 0.0, _nonzero(params["return_max"] - params["return_min"])
