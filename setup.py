@@ -25,7 +25,14 @@ EXTRAS["dev"] = [
     "types-psutil",
     "types-tqdm",
 ]
-EXTRAS["bench"] = [*EXTRAS["atari"], *EXTRAS["offline"], *EXTRAS["plot"], "cpprb>=11"]
+EXTRAS["bench"] = [
+    *(requirement for name, extra in EXTRAS.items() if name != "dev" for requirement in extra),
+    "cpprb>=11",
+    "stable-baselines3>=2.7",
+    # TorchRL's sum tree is compiled against one release of torch.
+    "torch==2.14.*",
+    "torchrl==0.15.*",
+]
 
 setup(
     name="staged-replay",
