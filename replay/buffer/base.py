@@ -186,7 +186,7 @@ class Buffer:
             return self._sample_from_override(batch_size)
         count = self._count(batch_size)
         with self._lock or NO_LOCK, self._engine.lock:
-            arrays = self._plan(self._draw(count)).fill()
+            arrays = self._plan_steps(count).fill()
         return self._schema.assemble(arrays) if self._schema.nested else arrays
 
     def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
@@ -230,6 +230,10 @@ class Buffer:
         return too_few_rows(episodes.stack_size, episodes.horizon)
 
     def _plan_steps(self, count: int) -> Batch:
+        if not (self._overridden or self._unsettled):
+            batch = self._engine.planner(self._schema.recipe, (count,)).draw()
+            if batch is not None:
+                return batch
         return self._plan(self._draw(count))
 
     def _plan_sequences(self, count: int, length: int) -> Batch:

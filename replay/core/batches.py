@@ -3,20 +3,23 @@
 import functools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.core.episodes import Episodes, arrange, empty_windows
+from replay.core.episodes import EPISODIC, LITERAL, SIFTED, Episodes, arrange, empty_windows
 from replay.core.fields import Field
 from replay.core.gather import NO_ROW, Gather, Move
+from replay.core.helper import Helper
+from replay.core.jit import prepared
 from replay.core.outputs import Outputs
 from replay.core.ring import Ring
-from replay.core.samplers import PrioritizedSampler, Sampler
+from replay.core.samplers import Guesses, PrioritizedSampler, Sampler, UniformSampler
 
 _MOST_KEPT = 16
 _MOST_BYTES_KEPT = 256 << 20
+_MOST_BYTES_PREFETCHED = 512  # Of one column, for one sample.
 _WRITTEN_IN_PLACE = {"discount": "discounts", "keys": "keys", "indices": "indices"}
 _BY_PRIORITY = ("sampling_probabilities", "weights")
 
@@ -90,19 +93,27 @@ class Recipe(NamedTuple):
 class Batch:
     """A batch whose rows are chosen. Its stored values arrive when `fill` has run."""
 
-    __slots__ = ("_lock", "_space", "arrays", "filled", "windows")
+    __slots__ = ("_lock", "_space", "arrays", "filled", "helper", "windows")
 
-    def __init__(self, arrays: Arrays, space: "_Workspace") -> None:
-        self.arrays, self.windows, self.filled = arrays, space.windows, False
+    def __init__(self, arrays: Arrays, space: "_Workspace", helper: Helper | None) -> None:
+        self.arrays, self.windows, self.filled, self.helper = arrays, space.windows, False, helper
         self._space, self._lock = space, threading.Lock()
 
     def fill(self) -> Arrays:
         """Moves the bytes, once. Any thread may call it, and waits while another one is at it."""
         with self._lock:
             if not self.filled:
-                self._space.gather.run()
+                gather = self._space.gather
+                if gather.halves and self.helper:
+                    self.helper.run(self._fill_half)
+                else:
+                    gather.run()
                 self.filled = True
         return self.arrays
+
+    def _fill_half(self, half: int) -> None:
+        """A method, so that the helper keeps the batch's memory in use if the caller is gone."""
+        self._space.gather.halves[half]()
 
 
 class Planner:
@@ -115,8 +126,9 @@ class Planner:
         sampler: Sampler,
         recipe: Recipe,
         leading: tuple[int, ...],
+        helper: Helper | None = None,
     ) -> None:
-        self._parts, self._sampler = (ring, episodes, recipe), sampler
+        self._parts, self._sampler, self._helper = (ring, episodes, recipe), sampler, helper
         self._fields = recipe.fields(ring, leading, sampler.priorities is not None)
         self._names = [field.name for field in self._fields]
         self._shape = (math.prod(leading),)
@@ -125,24 +137,37 @@ class Planner:
     def plan(self, slots: np.ndarray, literal: bool = False) -> Batch:
         """The batch that starts at `slots`, which are flat and in range, or `NO_ROW`."""
         assert slots.shape == self._shape
-        for space in self._kept:
-            if space.outputs.is_free():
-                break
-        else:
-            space = self._new_workspace()
-        space.locate(slots, literal)
-        for step in space.then:
-            step()
-        if space.terminals is not None:
-            space.terminals[:] = space.windows.terminals
+        space = self._free_workspace()
+        space.starts[...] = slots
+        if space.locate:
+            space.locate[LITERAL if literal else EPISODIC]()
         if space.mask is not None:
             np.not_equal(slots, NO_ROW, out=space.mask)
         if isinstance(self._sampler, PrioritizedSampler):
-            self._sampler.describe(slots, *space.by_priority)
-        views = map(np.ndarray.view, space.outputs.arrays)
-        return Batch(dict(zip(self._names, views)), space)  # noqa: B905 (strict costs time)
+            self._sampler.describe(space.starts, *space.by_priority)
+        return self._finish(space)
 
-    def _new_workspace(self) -> "_Workspace":
+    def draw(self) -> Batch | None:
+        """A shortcut to the plan for `[B]` sampleable slots: it checks them as it locates them.
+
+        The batch is the one that drawing and then planning gives. On None, do that instead.
+        """
+        if type(self._sampler) is not UniformSampler:
+            return None
+        space = self._free_workspace()
+        found = self._sampler.guess(space.guesses, space.locate[SIFTED])
+        return self._finish(space) if found else None
+
+    def _finish(self, space: "_Workspace") -> Batch:
+        for step in space.then:
+            step()
+        views = map(np.ndarray.view, space.outputs.arrays)
+        return Batch(dict(zip(self._names, views)), space, self._helper)  # noqa: B905 (slower)
+
+    def _free_workspace(self) -> "_Workspace":
+        for space in self._kept:
+            if space.outputs.is_free():
+                return space
         space = _Workspace(*self._parts, self._fields, *self._shape)
         space.outputs.seal()
         room = min(_MOST_KEPT, _MOST_BYTES_KEPT // max(1, space.outputs.nbytes))
@@ -168,21 +193,28 @@ class _Workspace:
         self.windows = empty_windows(planes, count, episodes.stack_size, ring.index_dtype)._replace(
             **{target: flat[name] for name, target in _WRITTEN_IN_PLACE.items() if name in flat}
         )
-        self.terminals = flat.get("terminal")
-        if self.terminals is not None and self.terminals.dtype.char in "?bB":
-            self.windows = self.windows._replace(terminals=self.terminals.view(np.bool_))
-            self.terminals = None
-        self.locate = episodes.locator(self.windows, recipe.needs_only_slots(episodes))
-        self.then = [
-            episodes.reward_summer(
-                ring.columns[column].rows, self.windows, flat[name].reshape(count, -1)
-            )
-            for name, column in recipe.sums
-        ]
+        self.then: list[Callable[[], Any]] = []  # What follows `locate`.
+        if (terminals := flat.get("terminal")) is not None:
+            if terminals.dtype.char in "?bB":
+                self.windows = self.windows._replace(terminals=terminals.view(np.bool_))
+            else:
+                self.then.append(functools.partial(np.copyto, terminals, self.windows.terminals))
+        for name, column in recipe.sums:
+            rewards, out = ring.columns[column].rows, flat[name].reshape(count, -1)
+            self.then.append(episodes.reward_summer(rewards, self.windows, out))
         self._stacks = grids = self.windows.grids
         if recipe.repeat_first or recipe.newest_first:
             self._stacks, order = np.empty_like(grids), (recipe.repeat_first, recipe.newest_first)
-            self.then.append(functools.partial(arrange, grids, *order, self._stacks))
+            self.then.append(prepared(arrange, grids, *order, self._stacks))
+        self.starts, self.locate = grids[0, :, 0], {}
+        if not recipe.needs_only_slots(episodes):
+            self.starts, self.guesses = np.empty(count, np.int64), Guesses(ring, count)
+            ways = {EPISODIC: self.starts, LITERAL: self.starts, SIFTED: self.guesses.slots}
+            wanted = _small_spans(ring, episodes, recipe)
+            self.locate = {
+                way: episodes.locator(slots, way, self.windows, wanted)
+                for way, slots in ways.items()
+            }
         self._columns = dict(ring.columns)  # The gather holds only their addresses.
         self.gather = Gather(self._moves(ring, recipe, self.outputs.arrays[split:]))
 
@@ -198,3 +230,18 @@ class _Workspace:
             )
             for element, out in zip(recipe.elements, outs, strict=True)
         ]
+
+
+def _small_spans(ring: Ring, episodes: Episodes, recipe: Recipe) -> np.ndarray:
+    """What `Episodes.locator` should prefetch: small rows cost a cache miss each, and no more."""
+    used = {column: [0, episodes.horizon - 1] for _, column in recipe.sums}
+    for _, column, at, stack in recipe.elements:
+        newest = 0 if at == FIRST else episodes.horizon - (at == LAST)
+        used.setdefault(column, []).extend((newest + 1 - (stack or 1), newest))
+    spans = []
+    for column, rows in used.items():
+        source, size = ring.columns[column].source(), ring.fields[column].nbytes
+        length = (max(rows) + 1 - min(rows)) * size
+        if not source.chunks and length <= _MOST_BYTES_PREFETCHED:
+            spans.append((source.rows + min(rows) * size, size, length))
+    return np.array(spans, np.int64).reshape(-1, 3)

@@ -9,6 +9,7 @@ import numpy as np
 from replay.core.batches import Batch, Planner, Recipe
 from replay.core.columns import MemoryColumn
 from replay.core.episodes import FINAL, Episodes
+from replay.core.helper import Helper
 from replay.core.ring import Ring
 from replay.core.samplers import Sampler
 
@@ -43,6 +44,7 @@ class Engine:
         self._find_rows()
         self._zeros = [np.zeros((), field.dtype) for field in self.ring.fields.values()]
         self._planners: dict[Hashable, Planner] = {}
+        self._helper = Helper()
         self._pinned: list[tuple[int, Batch]] = []
         self._deadline = _NEVER  # Up to this time on the clock, no pinned row is overwritten.
 
@@ -152,12 +154,13 @@ class Engine:
         if planner is None:
             if len(self._planners) >= _MOST_PLANNERS:
                 del self._planners[next(iter(self._planners))]
-            planner = Planner(self.ring, self.episodes, self.sampler, recipe, leading)
+            planner = Planner(self.ring, self.episodes, self.sampler, recipe, leading, self._helper)
             self._planners[key] = planner
         return planner
 
     def pin(self, batch: Batch) -> None:
         """Lets `batch` be filled later, on any thread, with what its rows hold now."""
+        batch.helper = None  # The other core is the learner's.
         self._pinned.append((self.clock + self.ring.writes_before_loss(batch.windows.grids), batch))
         self._fill_pinned(self.clock)
 
@@ -200,6 +203,7 @@ class Engine:
         with self.lock:
             self.prepare_to_edit()
             self._planners.clear()
+            self._helper.close()
             for column in self.ring.columns.values():
                 column.close()
 

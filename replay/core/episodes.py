@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay.core.gather import NO_ROW
-from replay.core.jit import inlined, kernel, prefetch
+from replay.core.jit import LINE, brief, inlined, kernel, prefetch, prepared
 from replay.core.ring import Ring
 
 STEP = 1  # An action was taken on this row's observation.
@@ -20,6 +20,9 @@ FINAL = 2  # An episode's last observation; no action was taken on it.
 TERMINAL = 4  # With STEP: the action ended the episode for good.
 START = 8  # The episode's first row.
 _GOING = STEP | TERMINAL  # Of these, a row whose episode goes on has only STEP.
+
+# How start slots are located: within their episodes, literally, or leaving out the unsampleable.
+EPISODIC, LITERAL, SIFTED = range(3)
 
 _KERNEL_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQfdFD"))
 
@@ -127,26 +130,30 @@ class Episodes:
         )  # fmt: skip
         return result
 
-    def locator(self, out: Windows, only_slots: bool = False) -> Callable[[np.ndarray, bool], None]:
-        """A function of (start slots, literal) that fills `out`. `NO_ROW` gives zeros.
+    def locator(
+        self, starts: np.ndarray, way: int, out: Windows, wanted: np.ndarray
+    ) -> Callable[[], bool]:
+        """A function that fills `out` for the slots then in `starts`. `NO_ROW` gives zeros.
+
+        It returns whether there were enough slots. Only sifting needs more than `out` holds.
 
         A literal stack or window is simply the neighbouring slots, whatever they hold, and so is
         that of a slot that is no step or has lost its history. Otherwise a frame that is not
         stored, before an episode's start or after its newest row, is `NO_ROW`.
+
+        Meanwhile it prefetches, for each (address, row size, length) in `wanted`, that many bytes
+        from `address + slot * row size` on.
         """
-        if only_slots:
-            starts = out.grids[0, :, 0]
-            return lambda slots, _: starts.__setitem__(Ellipsis, slots)
         ring = self._ring
         state = self.flags, ring.counts, ring.key_offsets, ring.stream_capacity, self.powers
-        return functools.partial(_locate, *state, *out)
+        return prepared(_locate, *state, *out, starts, way, wanted)
 
     def reward_summer(self, rewards: Any, windows: Windows, out: np.ndarray) -> Callable[[], None]:
         """A function that fills `out` `[N, R]` with each window's discounted sum of `rewards`."""
         if not isinstance(rewards, np.ndarray) or rewards.dtype not in _KERNEL_DTYPES:
             return functools.partial(self._sum_copied_rewards, rewards, windows, out)
         column = rewards.reshape(len(rewards), -1), self._ring.stream_capacity, self.powers
-        return functools.partial(_sum_rewards, *column, windows.indices, windows.lengths, out)
+        return prepared(_sum_rewards, *column, windows.indices, windows.lengths, out)
 
     def _sum_copied_rewards(self, rewards: Any, windows: Windows, out: np.ndarray) -> None:
         """For a column that a kernel cannot read: compressed, or of float16."""
@@ -170,9 +177,10 @@ class Episodes:
 @inlined
 def _place(counts: np.ndarray, size: int, slot: int) -> tuple[int, int, int, int]:
     """A slot's stream, the stream's first slot, and the older and the newer rows that it holds."""
-    stream = slot // size
+    stream = slot // size if slot >= size else 0
     count = counts[stream]
-    newer = (count - 1 - slot) % size
+    # Unsigned, the remainder needs no correction for its sign.
+    newer = int(np.int64(np.uint64(count - 1 - slot + (stream + 1) * size) % np.uint64(size)))
     return stream, stream * size, min(count, size) - 1 - newer, newer
 
 
@@ -208,7 +216,7 @@ def _window(flags: np.ndarray, slot: int, first: int, size: int, newer: int, hor
     return length
 
 
-@kernel
+@brief
 def _sampleable(
     flags: np.ndarray,
     counts: np.ndarray,
@@ -228,7 +236,7 @@ def _sampleable(
                 out[i] = _history(flags, slot, first, size, older, stack) >= 0
 
 
-@kernel
+@brief
 def _locate(
     flags: np.ndarray,
     counts: np.ndarray,
@@ -242,22 +250,37 @@ def _locate(
     keys: np.ndarray,
     indices: np.ndarray,
     slots: np.ndarray,
-    literal: bool,
-) -> None:
-    stack, horizon = grids.shape[2], len(powers) - 1
-    for slot in slots:
+    way: int,
+    wanted: np.ndarray,
+) -> bool:
+    stack, horizon, found = grids.shape[2], len(powers) - 1, 0
+    for slot in slots[: len(indices)]:
         prefetch(np.int64(flags.ctypes.data) + slot)
-    for i, slot in enumerate(slots):
+    for slot in slots:
+        if found == len(indices):
+            break
+        i = np.uint64(found)
         indices[i] = slot
+        found += 1
         if slot == NO_ROW:
-            grids[:, i] = NO_ROW
+            for plane in range(len(grids)):
+                for k in range(stack):
+                    grids[plane, i, k] = NO_ROW
             lengths[i], terminals[i], discounts[i], keys[i] = 0, False, 0, -1
             continue
+        for column in range(len(wanted)):
+            at = wanted[column, 0] + slot * wanted[column, 1]
+            for line in range(at & -LINE, at + wanted[column, 2], LINE):
+                prefetch(line)
         stream, first, older, newer = _place(counts, size, slot)
         history = length = 0
-        if not literal:
+        if way != LITERAL:
             history = _history(flags, slot, first, size, older, stack)
-            length = abs(_window(flags, slot, first, size, newer, horizon))
+            length = _window(flags, slot, first, size, newer, horizon)
+        if way == SIFTED and (history < 0 or length <= 0):
+            found -= 1
+            continue
+        length = abs(length)
         as_stored = history < 0 or length == 0
         if as_stored:
             history, length = stack, 1
@@ -277,9 +300,10 @@ def _locate(
                 grids[1, i, stack - 1] = NO_ROW
         lengths[i], terminals[i], discounts[i] = length, terminal, 0 if terminal else powers[length]
         keys[i] = (counts[stream] - 1 - newer + key_offsets[stream]) * len(counts) + stream
+    return found == len(indices)
 
 
-@kernel
+@brief
 def _sum_rewards(
     rewards: np.ndarray,
     size: int,
@@ -288,8 +312,10 @@ def _sum_rewards(
     lengths: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for slot in slots:
-        prefetch(np.int64(rewards.ctypes.data) + slot * rewards.strides[0])
+    if len(powers) == 2 and out.shape[1] == 1:  # The usual case is worth a loop of its own.
+        for i in range(len(slots)):
+            out[i, 0] = powers[0] * rewards[np.uint64(slots[i]), 0] if lengths[i] else 0
+        return
     for i in range(len(slots)):
         slot = np.int64(slots[i])
         first = slot // size * size if lengths[i] > 1 else 0
@@ -318,7 +344,7 @@ def _following(
                 break
 
 
-@kernel
+@brief
 def _append(
     flags: np.ndarray,
     counts: np.ndarray,

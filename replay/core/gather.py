@@ -5,7 +5,7 @@ The caller keeps those arrays alive, and makes sure that every slot is in range 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,22 @@ from numba.np.unsafe.ndarray import to_fixed_tuple
 
 from replay.core.columns import Source
 from replay.core.fields import Field
-from replay.core.jit import LINE, address_of, copy_bytes, inlined, kernel, pointer, prefetch, weave
+from replay.core.jit import (
+    LINE,
+    address_of,
+    copy_bytes,
+    inlined,
+    kernel,
+    pointer,
+    prefetch,
+    prepared,
+    weave,
+)
 
 NO_ROW = -1  # In a grid: a row of zeros.
 _DEEPEST_WEAVE = 16  # Deeper shuffles take too long to compile.
 _TILE = 64
+_WORTH_TWO_THREADS = 3 << 20  # Bytes. With fewer, waking a thread costs more than it saves.
 _AHEAD = 32  # Small rows are each a cache miss; this many are fetched at once.
 
 
@@ -35,6 +46,8 @@ class Move(NamedTuple):
 class Gather:
     """Moves of N lines each, prepared once and run whenever their grids have been filled anew.
 
+    `run` does all of it. Large moves also have two `halves`, which may run side by side.
+
     It holds only addresses: no grid, output or column is kept alive by it.
     """
 
@@ -42,15 +55,26 @@ class Gather:
         tables: dict[Any, list[tuple[int, ...]]] = {}
         for move in moves:
             tables.setdefault(_kernel_for(move), []).append(_describe(move))
-        self._calls = [(run, np.array(table, np.int64)) for run, table in tables.items()]
+        self._tables = [(run, np.array(table, np.int64)) for run, table in tables.items()]
         # A line of zeros, then room to decode each frame of a stack.
         depth = max((move.depth for move in moves if move.source.chunks), default=0)
         width = max((move.field.nbytes for move in moves), default=0)
-        self._scratch = np.zeros((1 + depth, width // 64 * 64 + 64), np.uint8)
+        self._scratch_shape = 1 + depth, width // 64 * 64 + 64
+        count = len(moves[0].grid) if moves else 0
+        self.run = self._part(0, count)
+        self.halves: Sequence[Callable[[], None]] = ()
+        if sum(move.out.nbytes for move in moves) >= _WORTH_TWO_THREADS:
+            self.halves = self._part(0, count // 2), self._part(count // 2, count)
 
-    def run(self) -> None:
-        for run, table in self._calls:
-            run(table, self._scratch)
+    def _part(self, first: int, stop: int) -> Callable[[], None]:
+        scratch = np.zeros(self._scratch_shape, np.uint8)
+        calls = [prepared(run, table, scratch, first, stop) for run, table in self._tables]
+        return calls[0] if len(calls) == 1 else functools.partial(_call_all, calls)
+
+
+def _call_all(calls: Sequence[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
 
 
 def read_rows(source: Source, field: Field, slots: np.ndarray) -> np.ndarray:
@@ -63,9 +87,9 @@ def read_rows(source: Source, field: Field, slots: np.ndarray) -> np.ndarray:
 
 def _describe(move: Move) -> tuple[int, ...]:
     """A move as a line of the table that the kernels read."""
-    count, stride = move.grid.shape
+    stride = move.grid.shape[1]
     first = address_of(move.grid) + 8 * (stride - move.depth)
-    return (*move.source, move.field.nbytes, first, count, stride, move.depth, address_of(move.out))
+    return (*move.source, move.field.nbytes, first, stride, move.depth, address_of(move.out))
 
 
 def _kernel_for(move: Move) -> Any:
@@ -76,8 +100,8 @@ def _kernel_for(move: Move) -> Any:
 
 @inlined
 def _unpack(table: np.ndarray, move: int) -> tuple[int, ...]:
-    at = pointer(np.int64(table.ctypes.data) + 64 * move, np.int64)
-    return at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]
+    at = pointer(np.int64(table.ctypes.data) + 56 * move, np.int64)
+    return at[0], at[1], at[2], at[3], at[4], at[5], at[6]
 
 
 @inlined
@@ -113,42 +137,56 @@ def _decode(index_at: int, chunks: int, size: int, slot: int, zeros: int, room: 
 
 
 @inlined
-def _prefetch_row(table: np.ndarray, move: int, line: int) -> None:
-    rows, chunks, size, grid_at, _, stride, _, _ = _unpack(table, move)
-    if chunks == 0:
-        row = rows + max(0, pointer(grid_at, np.int64)[line * stride]) * size
-        prefetch(row)
-        prefetch(row + size - 1)
+def _prefetch_row(rows: int, size: int, slot: int) -> None:
+    prefetch(rows + slot * size)
+    prefetch(rows + slot * size + size - 1)
+
+
+@inlined
+def _copy_row(out: int, row: int, size: int) -> None:
+    """Short rows are not worth a call to memcpy: they go in fixed pieces, which may overlap."""
+    if size == 4:
+        copy_bytes(out, row, 4)
+    elif 16 <= size <= 128:
+        for start in range(0, size - 16, 16):
+            copy_bytes(out + start, row + start, 16)
+        copy_bytes(out + size - 16, row + size - 16, 16)
+    else:
+        copy_bytes(out, row, size)
 
 
 @kernel
-def _copy(table: np.ndarray, scratch: np.ndarray) -> None:
+def _copy(table: np.ndarray, scratch: np.ndarray, first: int, stop: int) -> None:
     zeros = np.int64(scratch.ctypes.data)
     room = zeros + scratch.shape[1]
     for move in range(len(table)):
-        for line in range(min(_AHEAD, table[move, 4])):
-            _prefetch_row(table, move, line)
+        rows, chunks, size, grid_at, stride, _, _ = _unpack(table, move)
+        for line in range(first, first if chunks else min(first + _AHEAD, stop)):
+            _prefetch_row(rows, size, pointer(grid_at, np.int64)[line * stride])
     for move in range(len(table)):
-        rows, chunks, size, grid_at, count, stride, depth, out = _unpack(table, move)
-        grid = pointer(grid_at, np.int64)
-        for line in range(count):
-            if line + _AHEAD < count:
-                _prefetch_row(table, move, line + _AHEAD)
+        rows, chunks, size, grid_at, stride, depth, out = _unpack(table, move)
+        grid, out = pointer(grid_at, np.int64), out + first * depth * size
+        for line in range(first, stop):
+            if line + _AHEAD < stop and not chunks:
+                _prefetch_row(rows, size, grid[(line + _AHEAD) * stride])
+            if depth == 1:
+                _copy_row(out, _find(rows, chunks, size, grid[line * stride], zeros, room), size)
+                out += size
+                continue
             for frame in range(depth):
                 row = _find(rows, chunks, size, grid[line * stride + frame], zeros, room)
-                if size == 4:  # The usual scalar is not worth a call to memcpy.
-                    copy_bytes(out, row, 4)
-                else:
-                    copy_bytes(out, row, size)
+                copy_bytes(out, row, size)
                 out += size
 
 
 @inlined
-def _upcoming(table: np.ndarray, line: int, move: int, frame: int, otherwise: int) -> int:
+def _upcoming(
+    table: np.ndarray, line: int, stop: int, move: int, frame: int, otherwise: int
+) -> int:
     """The address of a frame of the stack after this one, if it is known without decoding."""
     line, move = (line, move + 1) if move + 1 < len(table) else (line + 1, 0)
-    rows, chunks, size, grid_at, count, stride, _, _ = _unpack(table, move)
-    if chunks or line >= count:
+    rows, chunks, size, grid_at, stride, _, _ = _unpack(table, move)
+    if chunks or line >= stop:
         return otherwise
     return rows + max(0, pointer(grid_at, np.int64)[line * stride + frame]) * size
 
@@ -164,17 +202,17 @@ def _interleaver(depth: int, width: int) -> Any:
     woven = depth if depth <= _DEEPEST_WEAVE and item.itemsize == width else 0
     arity = max(2, woven)
 
-    def interleave(table: np.ndarray, scratch: np.ndarray) -> None:
+    def interleave(table: np.ndarray, scratch: np.ndarray, first: int, stop: int) -> None:
         zeros = np.int64(scratch.ctypes.data)
         found, upcoming = np.empty(depth, np.int64), np.empty(depth, np.int64)
-        for line in range(table[0, 4]):
+        for line in range(first, stop):
             for move in range(len(table)):
-                rows, chunks, size, grid_at, _, stride, _, out = _unpack(table, move)
+                rows, chunks, size, grid_at, stride, _, out = _unpack(table, move)
                 grid, out = pointer(grid_at, np.int64), out + line * size * depth
                 for k in range(depth):
                     room = zeros + (1 + k) * scratch.shape[1]
                     found[k] = _find(rows, chunks, size, grid[line * stride + k], zeros, room)
-                    upcoming[k] = _upcoming(table, line, move, k, found[k])
+                    upcoming[k] = _upcoming(table, line, stop, move, k, found[k])
                 if woven and size >= LINE:
                     frames, ahead = to_fixed_tuple(found, arity), to_fixed_tuple(upcoming, arity)
                     for start in range(0, size - LINE, LINE):

@@ -5,6 +5,7 @@ kernel of another file.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,14 +17,42 @@ from numba.extending import intrinsic
 
 LINE = 64  # Bytes in a cache line.
 
+_entry_points: dict[Any, Callable[..., Any]] = {}
+
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compiles `function` on first use, without the GIL, and caches it on disk if it can."""
-    compiled = numba.njit(nogil=True, error_model="numpy")(function)
+    return _compiled(function, nogil=True)
+
+
+def brief(function: Callable[..., Any]) -> Any:
+    """A kernel that takes microseconds and allocates nothing.
+
+    It keeps the GIL, since getting that back from a busy thread takes milliseconds, and it counts
+    no references to its arrays.
+    """
+    return _compiled(function, _nrt=False)
+
+
+def _compiled(function: Callable[..., Any], **options: bool) -> Any:
+    compiled = numba.njit(error_model="numpy", **options)(function)
     # numba raises if neither the package's folder nor the user's cache is writable.
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()
     return compiled
+
+
+def prepared(compiled: Any, *arguments: Any) -> Callable[[], Any]:
+    """A kernel's call with these very arguments. Their types are looked up once, not per call."""
+    key = compiled, *map(_type_key, arguments)
+    if key not in _entry_points:
+        _entry_points[key] = compiled.compile(tuple(map(numba.typeof, arguments)))
+    return functools.partial(_entry_points[key], *arguments)
+
+
+def _type_key(value: Any) -> Any:
+    is_array = isinstance(value, np.ndarray)
+    return (value.dtype, value.ndim, value.flags.num) if is_array else type(value)
 
 
 def inlined(function: Callable[..., Any]) -> Any:

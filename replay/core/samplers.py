@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay.core.jit import kernel
+from replay.core.jit import brief, kernel, prepared
 from replay.core.priorities import Priorities
 from replay.core.ring import Ring, slots_in_order
 
@@ -28,6 +28,22 @@ class Rule(NamedTuple):
     max_rejections: int | None = None
 
 
+class Guesses:
+    """Room for a uniform sampler's guesses at `count` acceptable slots, and some to spare."""
+
+    def __init__(self, ring: Ring, count: int) -> None:
+        self.fractions = np.empty(_with_spares(count))
+        self.slots = np.empty(len(self.fractions), np.int64)
+        self.spread = prepared(
+            _spread, ring.counts, ring.stream_capacity, 0, 0, np.empty_like(ring.counts),
+            self.fractions, self.slots,
+        )  # fmt: skip
+
+
+def _with_spares(count: int) -> int:
+    return count + count // 4 + 4
+
+
 class UniformSampler:
     """Every acceptable slot is equally likely, whichever stream holds it."""
 
@@ -36,17 +52,31 @@ class UniformSampler:
     def __init__(self, ring: Ring, generator: np.random.Generator) -> None:
         self._ring = ring
         self.generator = generator
+        self._ends = np.empty_like(ring.counts)
+
+    def guess(self, guesses: Guesses, suffice: Callable[[], bool]) -> bool:
+        """The first round of `draw`, for a caller who sifts the slots. Failing leaves no trace."""
+        self.generator.random(out=guesses.fractions)
+        if guesses.spread() and suffice():
+            return True
+        self._take_back(len(guesses.fractions))
+        return False
+
+    def _take_back(self, draws: int) -> None:
+        self.generator.bit_generator.advance(-draws)  # type: ignore[attr-defined]
 
     def draw(self, count: int, rule: Rule) -> np.ndarray:
         ring, (accepts, (oldest, newest), limit) = self._ring, rule
         found, tried = _NONE, 0
-        size = count if accepts is accept_all else count + count // 4 + 4
+        size = count if accepts is accept_all else _with_spares(count)
         while True:
             slots = np.empty(size, np.int64)
             fractions = self.generator.random(size)
-            choices = _spread(ring.counts, ring.stream_capacity, oldest, newest, fractions, slots)
+            choices = _spread(
+                ring.counts, ring.stream_capacity, oldest, newest, self._ends, fractions, slots
+            )
             if not choices:  # Asking too early leaves later draws as they would have been.
-                self.generator.bit_generator.advance(-size)  # type: ignore[attr-defined]
+                self._take_back(size)
                 return found
             if accepts is accept_all:
                 return slots
@@ -130,12 +160,17 @@ def make_generator(seed: int | None) -> np.random.Generator:
     return np.random.default_rng(np.random.randint(2**31, size=4) if seed is None else seed)
 
 
-@kernel
+@brief
 def _spread(
-    counts: np.ndarray, size: int, oldest: int, newest: int, fractions: np.ndarray, out: np.ndarray
+    counts: np.ndarray,
+    size: int,
+    oldest: int,
+    newest: int,
+    ends: np.ndarray,
+    fractions: np.ndarray,
+    out: np.ndarray,
 ) -> int:
     """Maps fractions of 1 evenly to the held slots inside the margins, and returns their number."""
-    ends = np.empty(len(counts), np.int64)
     total = 0
     for stream, count in enumerate(counts):
         total += max(0, min(count, size) - oldest - newest)
@@ -147,7 +182,8 @@ def _spread(
             while low < high:
                 middle = (low + high) // 2
                 low, high = (middle + 1, high) if ends[middle] <= choice else (low, middle)
-            out[i] = low * size + (counts[low] - newest - (ends[low] - choice)) % size
+            position = np.uint64(counts[low] - newest - (ends[low] - choice))
+            out[i] = low * size + np.int64(position % np.uint64(size))
     return total
 
 
