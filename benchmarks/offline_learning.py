@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.harness import table
 
-SEEDS = 1, 2, 3
+SEEDS = 0, 1, 2
 
 
 def train(config: str, directory: Path, *bindings: str) -> list[dict]:

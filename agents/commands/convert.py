@@ -2,7 +2,6 @@
 
 import argparse
 
-from agents import checks
 from agents.commands import datasets
 
 
@@ -32,15 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from replay.offline import files
 
-    checks.positive(stack_size=arguments.stack_size)
-    target = files.check_target(arguments.target, arguments.to, arguments.overwrite)
+    options = {"stack_size": arguments.stack_size, "overwrite": arguments.overwrite}
+    target = files.check_target(arguments.target, arguments.to, **options)
     dataset = datasets.load(arguments, arguments.suffix)
-    files.save_dataset(
-        dataset,
-        target,
-        arguments.to,
-        stack_size=arguments.stack_size,
-        overwrite=arguments.overwrite,
-    )
+    files.save_dataset(dataset, target, arguments.to, **options)
     steps = len(dataset.rewards) - len(dataset)
     print(f"Wrote {len(dataset):,} episodes, with {steps:,} steps, to {target}.")

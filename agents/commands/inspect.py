@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from replay import checkpoint
 
-    if arguments.dataset or datasets.format_of(arguments.path) not in (None, "replay"):
+    found, is_file = datasets.format_of(arguments.path), os.path.isfile(arguments.path)
+    if arguments.dataset or (found != "replay" and (found or is_file)):
         _inspect_dataset(arguments)
         return
     picture = arguments.frames and common.output_path(arguments.frames, [".png"])

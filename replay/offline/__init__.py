@@ -3,6 +3,7 @@
 from replay.offline.batch import TransitionMiniBatch
 from replay.offline.dataset import MDPDataset
 from replay.offline.episode import Episode
+from replay.offline.evaluation import evaluate_on_environment
 from replay.offline.files import load_dataset, save_dataset
 from replay.offline.fixed_buffer import FixedReplayBuffer
 from replay.offline.scalers import (
@@ -27,7 +28,6 @@ from replay.offline.scorers import (
     dynamics_observation_prediction_error_scorer,
     dynamics_prediction_variance_scorer,
     dynamics_reward_prediction_error_scorer,
-    evaluate_on_environment,
     initial_state_value_estimation_scorer,
     soft_opc_scorer,
     td_error_scorer,

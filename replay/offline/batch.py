@@ -45,7 +45,7 @@ class TransitionMiniBatch:
         self.transitions = listed = list(transitions)
         self._additional_data: dict[str, Any] = {}
         try:
-            stores = {transition._store for transition in listed}
+            slots, stores = _slots(listed), {transition._store for transition in listed}
         except AttributeError:
             odd = next(type(each).__name__ for each in listed if not isinstance(each, Transition))
             raise TypeError(f"A mini-batch is made of Transitions, got {odd}.") from None
@@ -56,7 +56,6 @@ class TransitionMiniBatch:
             vars(self).update(_gather_mixed(listed, view))
             masks = _own_masks(listed)
         else:
-            slots = _slots(listed)
             vars(self).update(store.gather(slots, view))
             masks = None if store.masks is None else store.masks[slots]
         self.masks = None if masks is None else masks.T[:, :, None].astype(np.float32, order="C")
@@ -94,7 +93,8 @@ def _gather_mixed(transitions: list[Transition], view: View) -> Arrays:
     groups: dict[Store | None, list[int]] = {}
     for place, transition in enumerate(transitions):
         store = transition._store
-        groups.setdefault(None if store is None or store.edited else store, []).append(place)
+        intact = store is not None and transition._episode._number not in store.edited
+        groups.setdefault(store if intact else None, []).append(place)
     result: Arrays = {}
     for store, places in groups.items():
         members = [transitions[place] for place in places]

@@ -119,12 +119,9 @@ def save_dataset(
             (its 2.x layout), "d3rlpy-1.1" or "d3rlpy-0.91".
         stack_size: Of a replay checkpoint. By default 4 for images, and otherwise 1.
     """
-    target = check_target(path, format, overwrite)
-    if stack_size is not None and format != "replay":
-        raise ValueError(f"stack_size applies to replay checkpoints, not to {format}.")
+    target = check_target(path, format, stack_size, overwrite)
     if format == "replay":
-        stack = None if stack_size is None else whole_number("stack_size", stack_size)
-        checkpoints.write(dataset, os.fspath(target), stack)
+        checkpoints.write(dataset, os.fspath(target), stack_size)
     elif format == "minari":
         with _replacing(target / "data" if target.exists() else target) as temporary:
             if not target.exists():
@@ -136,10 +133,12 @@ def save_dataset(
             hdf5.write(dataset, os.fspath(temporary), format)
 
 
-def check_target(path: Location, format: str, overwrite: bool) -> Path:
-    """Raises unless a dataset can go there. Only one of the same format is ever replaced."""
+def check_target(path: Location, format: str, stack_size: int | None, overwrite: bool) -> Path:
+    """Raises unless a dataset can go there. In a folder, only one of its format is replaced."""
     if format not in WRITTEN:
         raise ValueError(f"format must be one of {', '.join(map(repr, WRITTEN))}; got {format!r}.")
+    if stack_size is not None and whole_number("stack_size", stack_size) and format != "replay":
+        raise ValueError(f"stack_size applies to replay checkpoints, not to {format}.")
     target, is_folder = Path(os.fsdecode(path)).expanduser(), format not in hdf5.LAYOUTS
     if not is_folder and not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {target}: there is no directory {target.parent}.")

@@ -4,7 +4,6 @@ import bisect
 import contextlib
 import functools
 import itertools
-import json
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -14,10 +13,11 @@ import gin
 import numpy as np
 
 from replay.buffer.schema import ReplayElement, Schema
-from replay.checkpoint import names
+from replay.checkpoint import names, writer
 from replay.checkpoint.errors import CheckpointMismatchError, reading
 from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load
+from replay.checkpoint.saved import open_of_kind
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
 from replay.compat.padding import rebuild_flags
 from replay.core.batches import Batch
@@ -33,7 +33,7 @@ from replay.offline.rotation import Rotation
 from replay.restore import _arguments
 from replay.staging import Request, StagingArea
 
-_FORMAT, _VERSION = "staged-replay position", 1
+_KIND = "fixed"
 _DRAWS_PER_BATCH = 1 << 48
 
 
@@ -114,23 +114,30 @@ class FixedReplayBuffer:
     def add(self, *args: Any, **options: Any) -> None:
         """Does nothing, so that an agent that stores its steps can run on fixed data."""
 
-    end_episode = add
+    add_batch = end_episode = add
 
     def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
-        """Writes the seed and the position. Staged batches count as not yet drawn."""
+        """Writes the seed and the position, and no rows. Staged batches count as not yet drawn."""
+        suffix = names.check_suffix(whole_number("iteration_number", iteration_number, 0))
         with self._exclusively() as areas:
             staged = sum(len(batches) for area in areas for *_, batches in area._snapshot())
-            state = {"seed": self._seed, "position": self.position - staged}
-            content = {"format": _FORMAT, "version": _VERSION, **state}
-            shards.write_json(checkpoint_dir, _position_file(iteration_number), content)
+            writer.save(
+                open_folder(checkpoint_dir),
+                suffix,
+                self._template._engine,
+                settings={"kind": _KIND},
+                state={"seed": self._seed, "position": int(self.position) - staged},
+                items={},
+                level=1,
+                retires=None,
+            )
 
     def load(self, checkpoint_dir: Location, suffix: int | str, *, strict: bool = False) -> None:
         """Goes on from where `save` was called."""
-        folder, name = open_folder(checkpoint_dir), _position_file(suffix)
-        with reading(folder.path(name)), folder.open(name) as file:
-            content = json.loads(file.read(1 << 12))
-            shards.check_version(content, _FORMAT, _VERSION, folder.path(name))
-            seed, position = (whole_number(key, content[key], 0) for key in ("seed", "position"))
+        saved = open_of_kind(checkpoint_dir, suffix, _KIND)
+        state = saved.state
+        with reading(saved.manifest_path):
+            seed, position = (whole_number(key, state[key], 0) for key in ("seed", "position"))
         with self._exclusively() as areas:
             if seed != self._seed:
                 self._reseed(seed)
@@ -210,10 +217,6 @@ class FixedReplayBuffer:
                 locks.enter_context(area._paused())
             with self._lock:
                 yield areas
-
-
-def _position_file(suffix: int | str) -> str:
-    return f"fixed_replay.{names.check_suffix(suffix)}.json"
 
 
 def _rows_held(shard: shards.Shard) -> int:

@@ -1,6 +1,5 @@
-"""Scores of a policy, or of a dynamics model, on logged episodes or in an environment."""
+"""Scores of a policy, or of a dynamics model, on logged episodes."""
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -9,9 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.fields import whole_number
-from replay.core.samplers import make_generator
-from replay.offline.arrays import is_image
 from replay.offline.batch import TransitionMiniBatch
 from replay.offline.episode import Episode
 from replay.offline.store import View
@@ -41,13 +37,15 @@ class Scorer:
 _cost = functools.partial(Scorer, sign=-1)
 
 
-def _view(model: Any) -> View:
+def view_for(model: Any, n_frames: int | None = None) -> View:
+    """The stacks that a model takes."""
+    frames = model.n_frames if n_frames is None else n_frames
     padding = getattr(model, "frame_padding", "repeat")
-    return View(model.n_frames, 1, 1.0, padding, getattr(model, "stack_vectors", False)).checked()
+    return View(frames, 1, 1.0, padding, getattr(model, "stack_vectors", False)).checked()
 
 
 def _batch(episode: Episode, view: View, start: int, stop: int) -> Any:
-    if episode._store.edited:
+    if episode._number in episode._store.edited:
         return TransitionMiniBatch(episode[start:stop], **view._asdict())
     slots = episode._start + np.arange(start, min(stop, len(episode)))
     return SimpleNamespace(**episode._store.gather(slots, view, reuse=False))
@@ -55,7 +53,7 @@ def _batch(episode: Episode, view: View, start: int, stop: int) -> Any:
 
 def _each(model: Any, episodes: Episodes, measure: Measure, whole: bool = False) -> list[Any]:
     """`measure` of each transition, episode by episode. No call to the model spans two."""
-    view, result = _view(model), []
+    view, result = view_for(model), []
     for episode in filter(len, episodes):
         step = len(episode) if whole else _most_rows(episode.observations[0], view)
         starts = range(0, len(episode), step)
@@ -145,7 +143,7 @@ def value_estimation_std_scorer(algo: Any, episodes: Episodes) -> float:
 @Scorer
 def initial_state_value_estimation_scorer(algo: Any, episodes: Episodes) -> float:
     """The mean of Q(s_0, pi(s_0)), with one s_0 for each episode."""
-    firsts = (_batch(episode, _view(algo), 0, 1) for episode in filter(len, episodes))
+    firsts = (_batch(episode, view_for(algo), 0, 1) for episode in filter(len, episodes))
     return _mean([_own_value(algo, first.observations) for first in firsts])
 
 
@@ -243,66 +241,13 @@ def dynamics_prediction_variance_scorer(dynamics: Any, episodes: Episodes) -> fl
     return _mean(_each(dynamics, episodes, variance, whole=True))
 
 
-def evaluate_on_environment(
-    env: Any,
-    n_trials: int = 10,
-    epsilon: float = 0.0,
-    render: bool = False,
-    *,
-    seed: int | None = None,
-) -> Scorer:
-    """The mean undiscounted return in an environment with Gymnasium's API, or Gym's old one.
-
-    `seed` decides the random actions and, in Gymnasium, the episodes.
-    """
-    trials = whole_number("n_trials", n_trials)
-    if not 0 <= epsilon <= 1:
-        raise ValueError(f"epsilon must be in [0, 1], got {epsilon}.")
-
-    def environment(algo: Any, _: Episodes) -> float:
-        generator = make_generator(seed)
-        if seed is not None:
-            env.action_space.seed(seed)
-        starts = ({} if seed is None else {"seed": seed + trial} for trial in range(trials))
-        return _mean([[_play(env, algo, at, epsilon, render, generator)] for at in starts])
-
-    return Scorer(environment)
-
-
-def _play(
-    env: Any, algo: Any, start: dict[str, int], epsilon: float, render: bool, generator: Any
-) -> float:
-    first = env.reset(**start)
-    with_info = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)
-    frame, view, total = np.array(first[0] if with_info else first), _view(algo), 0.0
-    count = view.frames(frame.shape)
-    padding = frame if view.padding == "repeat" else np.zeros_like(frame)
-    frames = collections.deque([padding] * count, count)
-    join: Any = np.concatenate if is_image(frame.shape) else np.stack
-    while True:
-        frames.append(frame)
-        if generator.random() < epsilon:
-            action = env.action_space.sample()
-        else:
-            action = algo.predict((join(frames) if count > 1 else frame)[None])[0]
-        observation, reward, *ends, _ = env.step(action)
-        frame, total = np.array(observation), total + float(reward)
-        if render:
-            env.render()
-        if any(ends):
-            return total
-
-
 def compute_lambda_return(
     transition: Transition, algo: Any, gamma: float, lam: float, n_frames: int
 ) -> float:
     """The lambda return from `transition` on. V is `algo.predict_value(observations)`."""
     if not (0 <= gamma <= 1 and 0 <= lam <= 1):
         raise ValueError(f"gamma and lam must be in [0, 1], got {gamma} and {lam}.")
-    view = _view(SimpleNamespace(n_frames=n_frames))._replace(
-        padding=getattr(algo, "frame_padding", "repeat"),
-        stack_vectors=getattr(algo, "stack_vectors", False),
-    )
+    view = view_for(algo, n_frames)
     chain = following(transition, math.inf)
     step = _most_rows(np.asarray(transition.observation), view)
     values, rewards = [], []

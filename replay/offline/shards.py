@@ -1,10 +1,12 @@
 """Which checkpoints of a folder make a dataset: all of its shards, or its newest snapshot."""
 
+import contextlib
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from replay.checkpoint import list_checkpoints
 from replay.checkpoint.errors import CheckpointMismatchError, reading
@@ -24,11 +26,8 @@ class Shard(NamedTuple):
     layout: Layout
     # Whether its rows carry on from those of the shard before, as in the DQN Replay Dataset.
     continues: bool = False
-
-    @property
-    def is_final_dump(self) -> bool:
-        """batch_rl's last file counts only the rows of its own lap, as if it had not wrapped."""
-        return self.continues and self.layout.counts[0] < self.layout.capacity
+    # batch_rl's last file counts only the rows of its own lap, as if it had not wrapped.
+    is_final_dump: bool = False
 
 
 def locate(path: Location) -> tuple[str, str | None] | None:
@@ -52,16 +51,21 @@ def find(path: Location, suffixes: Suffixes = None) -> list[Shard]:
     folder, named = found
     present, suffixes = list_checkpoints(folder), named if suffixes is None else suffixes
     if suffixes is not None:
-        wanted = [str(s) for s in ([suffixes] if isinstance(suffixes, int | str) else suffixes)]
+        several = isinstance(suffixes, Iterable) and not isinstance(suffixes, str)
+        wanted = list(map(str, suffixes if several else [suffixes]))  # type: ignore[arg-type]
         if not wanted or not set(wanted) <= set(present):
             raise FileNotFoundError(f"{folder} has the checkpoints {present}, and not {wanted}.")
         present = list(dict.fromkeys(wanted))
-    elif read_index(folder) is None and not _is_dqn_replay(folder, present):
+    elif (index := read_index(folder)) is None and not _is_dqn_replay(folder, present):
         present = present[-1:]
+    # The index is written just before the newest shard, which may therefore not be there yet.
+    elif lost := [n for n in range(len(index or ()) - 1) if str(n) not in present]:
+        warnings.warn(f"{folder} has lost its shards {lost}, which are left out.", stacklevel=2)
     shards: list[Shard] = []
     for suffix in present:
         shard = _open(folder, suffix)
-        shards.append(shard._replace(continues=bool(shards) and _follows(shards[-1], shard)))
+        continues = bool(shards) and _follows(shards[-1], shard)
+        shards.append(shard._replace(continues=continues, is_final_dump=_is_final(folder, shard)))
     return shards
 
 
@@ -77,13 +81,32 @@ def _is_dump(shard: Shard) -> bool:
     return isinstance(shard.saved, Dopamines) and count % capacity == capacity - 1
 
 
+def _is_final(folder: str, shard: Shard) -> bool:
+    """It shows only beside the file before it, whether or not that one is to be read."""
+    suffix, layout = shard.saved.suffix, shard.layout
+    if (
+        isinstance(shard.saved, Ours)
+        or not suffix.isdecimal()
+        or layout.counts[0] >= layout.capacity
+    ):
+        return False
+    try:
+        return _follows(_open(folder, str(int(suffix) - 1)), shard)
+    except (FileNotFoundError, ValueError):
+        return False
+
+
 def _is_dqn_replay(folder: str, suffixes: list[str]) -> bool:
     if os.path.basename(os.path.normpath(folder)) == LOGS:
         return True
-    try:
-        return all(_is_dump(_open(folder, suffix)) for suffix in suffixes[:-1])
-    except (FileNotFoundError, ValueError):  # What is left of an old snapshot does not matter.
-        return False
+    dumps = {}
+    for suffix in suffixes:
+        # What is left of an old snapshot does not matter. A damaged dump is reported when opened.
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            dumps[suffix] = _is_dump(_open(folder, suffix))
+    if len(dumps) > 1 or suffixes[-1] not in dumps:
+        dumps.pop(suffixes[-1], None)  # The last file may stop anywhere.
+    return bool(dumps) and all(dumps.values())
 
 
 def _follows(before: Shard, shard: Shard) -> bool:
@@ -105,32 +128,24 @@ def read_index(directory: Location) -> list[int] | None:
         return None
     with reading(folder.path(INDEX)), folder.open(INDEX) as file:
         index = json.loads(file.read(_MAX_INDEX_BYTES))
-        check_version(index, _FORMAT, _VERSION, folder.path(INDEX))
+        if index["format"] != _FORMAT:
+            raise ValueError(f"it is not a file of {_FORMAT}")
+        if index["version"] != _VERSION:
+            raise CheckpointMismatchError(
+                f"{folder.path(INDEX)} has version {index['version']}, and this release reads "
+                f"version {_VERSION}. Upgrade staged-replay."
+            )
         if not all(type(step) is int for step in index["first_steps"]):
             raise ValueError("its steps are not whole numbers")
         return list(index["first_steps"])
 
 
 def write_index(directory: Location, first_steps: list[int]) -> None:
+    """Replaces the index, all or nothing."""
+    folder, temporary = open_folder(directory), f".{INDEX}.new"
     content = {"format": _FORMAT, "version": _VERSION, "first_steps": first_steps}
-    write_json(directory, INDEX, content)
-
-
-def check_version(content: dict[str, Any], name: str, version: int, path: str) -> None:
-    if content["format"] != name:
-        raise ValueError(f"it is not a file of {name}")
-    if content["version"] != version:
-        raise CheckpointMismatchError(
-            f"{path} has version {content['version']}, and this release reads version {version}. "
-            "Upgrade staged-replay."
-        )
-
-
-def write_json(directory: Location, name: str, content: dict[str, Any]) -> None:
-    """Replaces a small file, all or nothing."""
-    folder = open_folder(directory)
     folder.make()
-    with folder.create(f".{name}.new") as file:
+    with folder.create(temporary) as file:
         file.write(json.dumps(content).encode() + b"\n")
-    folder.rename(f".{name}.new", name)
+    folder.rename(temporary, INDEX)
     folder.sync()

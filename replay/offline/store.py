@@ -62,7 +62,8 @@ class Store:
         self.ends, self.terminals = ends, terminals
         self.starts = np.append(0, ends)[:-1]
         self.masks: np.ndarray | None = None  # [N, mask_size] of 0 and 1
-        self.edited = False  # Set once a transition no longer says what its row does.
+        # The episodes in which a transition no longer says what its row does.
+        self.edited: set[int] = set()
         self._engines: dict[tuple[int, int, float], Engine] = {}
 
     def __getstate__(self) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def _attribute(name: str, read: Callable[[Any, int], Any]) -> Any:
     def set_(self: "Transition", value: Any) -> None:
         self._own = (self._own or {}) | {name: value}
         if self._store is not None:
-            self._store.edited = True
+            self._store.edited.add(self._episode._number)
 
     return property(get, set_)
 

@@ -110,7 +110,7 @@ def _flags(run: list[_Part]) -> np.ndarray:
     else:
         layout, ends = first.shard.layout, np.concatenate(list(map(_dopamine_ends, run)))
         blank = np.concatenate(list(map(_blank, run))) if layout.padding else ends[:0] > 0
-        wrapped = layout.counts[0] > layout.capacity
+        wrapped = layout.counts[0] > layout.capacity or first.shard.is_final_dump
         flags = derive_flags(ends, layout.padding or 0, wrapped, blank.take)
     flags[first.breaks] |= START
     flags[1:][flags[:-1] & FINAL != 0] |= START

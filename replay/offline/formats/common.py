@@ -74,6 +74,8 @@ def make_dataset(
 ) -> MDPDataset:
     """`MDPDataset(*columns)`, with grey frames `[H, W]` as `[1, H, W]`."""
     observations, actions, *rest = columns
+    if observations.ndim == 4 and observations.dtype == np.bool_:
+        observations = observations.view(np.uint8)
     if observations.ndim == 3 and observations.dtype == np.uint8:
         observations = observations[:, None]
     elif observations.ndim == 4 and options.channels_last:

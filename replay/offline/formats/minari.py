@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from replay import nest
+from replay.checkpoint.errors import reading
 from replay.offline import arrays
 from replay.offline.dataset import MDPDataset
 from replay.offline.episode import Episode
@@ -68,7 +69,7 @@ def _as_dict(tree: Any) -> Any:
 
 def _check(folder: Path, path: str, options: Options) -> None:
     """Looks at what the files declare, before Minari acts on it."""
-    with (folder / _METADATA).open("rb") as file:
+    with reading(os.fspath(folder / _METADATA)), (folder / _METADATA).open("rb") as file:
         metadata = json.loads(file.read(_MAX_METADATA_BYTES))
     if not {"observation_space", "action_space"} <= metadata.keys():
         raise UnfitError(
@@ -79,7 +80,9 @@ def _check(folder: Path, path: str, options: Options) -> None:
     options.require_room(path, 8 * _items(json.loads(metadata["action_space"])) + 8 * items)
     options.require_room(path, (metadata["total_steps"] + metadata["total_episodes"]) * (items + 8))
     if metadata["data_format"] == "hdf5":
-        with common.from_extra("h5py").File(folder / _MAIN, "r") as file:
+        if not os.path.isfile(main := os.fspath(folder / _MAIN)):
+            raise ValueError(f"it has no {_MAIN}")
+        with reading(main), common.from_extra("h5py").File(main, "r") as file:
             members = Members(file, path, options)
             links: list[str] = []
             file.visit_links(links.append)

@@ -1,0 +1,209 @@
+"""Sampling from a folder of shards."""
+
+import concurrent.futures
+import shutil
+import threading
+import time
+import weakref
+
+import numpy as np
+import pytest
+
+from replay import StagingArea, WrappedReplayBuffer
+from replay.offline import FixedReplayBuffer, fixed_buffer, load_dataset
+from replay.offline.rotation import shards_of
+from tests.helpers import DATA, assert_same, counter, play, transitions
+from tests.offline.samples import everything, write_shards
+
+DQN_REPLAY = DATA / "dopamine" / "dqn_replay_like"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_shards(tmp_path_factory.mktemp("shards") / "un journal été")
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """For each shard that is loaded: its suffix, its thread, and how many others were in memory."""
+    noted, alive, load = [], weakref.WeakSet(), fixed_buffer._load
+
+    def noting(*arguments):
+        noted.append((arguments[-1].saved.suffix, threading.current_thread(), len(alive)))
+        engine = load(*arguments)
+        alive.add(engine.ring)
+        return engine
+
+    monkeypatch.setattr(fixed_buffer, "_load", noting)
+    return noted
+
+
+def keys(buffer, batches):
+    return [buffer.sample()["reward"].tolist() for _ in range(batches)]
+
+
+def test_which_shards_are_sampled_and_loaded_in_a_period():
+    assert [shards_of(period, 4, 3) for period in (0, 3)] == [([0, 1], [2]), ([3, 0], [1])]
+    assert shards_of(5, 3, 1) == ([2], [])
+    assert shards_of(5, 2, 2) == ([0, 1], [])
+
+
+def test_with_room_for_one_of_three_shards_all_are_used_and_no_window_crosses_an_edge(
+    folder, loads
+):
+    seen = set()
+    with FixedReplayBuffer(folder, None, 2000, 3, 1.0, max_shards=1, swap_period=2) as buffer:
+        for _ in range(6):
+            found = transitions(buffer, "state", "reward", "next_state", "terminal")
+            assert len({(state[1] - 1) // 100 for state, *_ in found}) == 1
+            seen |= {
+                (*state, total, *([] if end else after)) for state, (total,), after, (end,) in found
+            }
+    expected = set()
+    for i in range(1, 301):
+        before = 0 if i % 100 == 1 or i % 30 == 1 else i - 1
+        last_of_episode, last_of_shard = -(-i // 30) * 30, -(-i // 100) * 100
+        if last_of_episode <= min(i + 2, last_of_shard):
+            expected.add((before, i, sum(range(i, last_of_episode + 1))))
+        elif i + 3 <= last_of_shard:
+            expected.add((before, i, 3 * i + 3, i + 2, i + 3))
+    assert seen == expected
+    assert sorted((suffix, others) for suffix, _, others in loads) == [("0", 0), ("1", 0), ("2", 0)]
+
+
+def test_memory_stays_near_one_compressed_shard(tmp_path):
+    frame, sizes = np.random.default_rng(0).integers(256, size=(84, 84)), []
+    for number in range(3):
+        buffer = counter(stack_size=4, capacity=103, shape=(84, 84), observation_dtype=np.uint8)
+        for i in range(100):
+            frame[i % 84, :4] = number
+            buffer.add(frame, 0, 0.0, False)
+        buffer.save(tmp_path / "replay_logs", number)
+    for options in {"storage": "memory", "max_shards": 1}, {"max_shards": 1}, {"max_shards": 3}:
+        with FixedReplayBuffer(tmp_path, swap_period=1, **options) as fixed:
+            sizes.append(max(fixed.sample() and fixed.nbytes for _ in range(4)))
+        assert fixed.nbytes == 0
+    assert sizes[0] == pytest.approx(103 * 84 * 84, rel=0.01)
+    assert sizes[1] == pytest.approx(sizes[2] / 3, rel=0.1) and sizes[1] < sizes[0]
+
+
+def test_the_next_shard_is_loaded_in_the_background_before_it_is_needed(folder, loads):
+    with FixedReplayBuffer(folder, max_shards=2, swap_period=3) as buffer:
+        buffer.sample()
+        concurrent.futures.wait(buffer._rotation._jobs.values())
+        assert len(loads) == 2
+        keys(buffer, 12)
+    assert all(thread is not threading.current_thread() and held < 2 for _, thread, held in loads)
+
+
+def test_batches_follow_from_the_seed_whatever_the_timing_and_the_storage(folder, monkeypatch):
+    options = {"max_shards": 2, "swap_period": 2, "seed": 5}
+    expected, load = keys(FixedReplayBuffer(folder, **options), 8), fixed_buffer._load
+    assert keys(FixedReplayBuffer(folder, **options | {"seed": 6}), 8) != expected
+    monkeypatch.setattr(fixed_buffer, "_load", lambda *given: time.sleep(0.02) or load(*given))
+    with StagingArea(FixedReplayBuffer(folder, **options, storage="memory"), depth=3) as staged:
+        assert keys(staged, 8) == expected
+    later = FixedReplayBuffer(folder, **options)
+    later.position = 5
+    assert keys(later, 3) == expected[5:]
+
+
+def test_shards_in_memory_are_drawn_in_proportion_to_their_steps(tmp_path):
+    play(counter(capacity=100), range(1, 91), 10).save(tmp_path / "replay_logs", 0)
+    play(counter(capacity=100), range(91, 101), 10).save(tmp_path / "replay_logs", 1)
+    drawn = np.array(keys(FixedReplayBuffer(tmp_path, batch_size=1, seed=0), 1000))
+    assert 0.07 < np.mean(drawn > 90) < 0.13
+
+
+@pytest.mark.parametrize("use_staging", [False, True])
+def test_as_a_wrapped_memory_it_ignores_adds_and_resumes_exactly(folder, use_staging, tmp_path):
+    def wrapped(seed):
+        memory = FixedReplayBuffer(folder, batch_size=8, max_shards=2, swap_period=2, seed=seed)
+        return WrappedReplayBuffer((1,), 2, use_staging, batch_size=8, wrapped_memory=memory)
+
+    with wrapped(1) as first, wrapped(2) as second:
+        first.add([0], 0, 0.0, True)
+        assert first.memory.add_count == 300 + 12
+        for _ in range(3):
+            first.sample()
+        first.save(tmp_path, 4)
+        second.sample()
+        second.load(tmp_path, 4)
+        for _ in range(4):
+            assert_same(
+                *({k: v.numpy() for k, v in each.sample().items()} for each in (first, second))
+            )
+        batch = first.transition
+        np.testing.assert_array_equal(batch["state"][:, 0, 1], batch["reward"])
+        with pytest.raises(FileNotFoundError, match=r"manifest_ckpt\.5\.json"):
+            first.load(tmp_path, 5)
+
+
+def test_it_feeds_a_tensorflow_1_graph(folder):
+    import tensorflow as tf
+
+    with FixedReplayBuffer(folder) as memory, tf.Graph().as_default():
+        wrapper = WrappedReplayBuffer((1,), 2, wrapped_memory=memory)
+        with tf.compat.v1.Session() as session:
+            states, rewards = session.run([wrapper.states, wrapper.rewards])
+    assert states.shape == (32, 1, 2)
+    np.testing.assert_array_equal(states[:, 0, 1], rewards)
+
+
+def test_a_time_limit_shortens_a_window_only_where_a_discount_says_so(tmp_path):
+    buffer = play(counter(), [1, 2, 3])
+    buffer.end_episode([4])
+    buffer.save(tmp_path, 0)
+    fixed = FixedReplayBuffer(tmp_path, update_horizon=2, gamma=0.5)
+    found = transitions(fixed, "state", "next_state", "discount")
+    assert found == {((1,), (3,), (0.25,)), ((2,), (4,), (0.25,)), ((3,), (4,), (0.5,))}
+    assert set(fixed.sample_transition_batch(500)[0].flat) == {1, 2}
+
+
+@pytest.mark.parametrize("suffix", [0, 1, 2])
+def test_a_dqn_replay_file_gives_only_stacks_that_the_agent_saw(suffix):
+    def rows(states, *columns):
+        return set(zip(map(np.ndarray.tobytes, states), *(c.flat for c in columns), strict=True))
+
+    true = everything(load_dataset(DQN_REPLAY), n_frames=4, padding="zero")
+    seen = rows(np.moveaxis(true.observations, 1, -1), true.actions, true.next_rewards)
+    batch = FixedReplayBuffer(DQN_REPLAY, suffixes=suffix).sample(2000)
+    found = rows(batch["state"], batch["action"], batch["reward"])
+    assert found <= seen
+    expected = np.load(DQN_REPLAY / f"expected.{suffix}.npz".replace(".0", ""))
+    assert found >= rows(*(expected[f"batch_{n}"] for n in ("state", "action", "reward"))) & seen
+
+
+def test_another_stack_size_than_the_logs(folder):
+    found = transitions(FixedReplayBuffer(folder, 3, suffixes=0), "state")
+    assert {((0, 0, 31),), ((0, 31, 32),), ((31, 32, 33),)} <= found and len(found) == 99
+
+
+def test_a_damaged_shard_is_named_and_can_be_mended(folder, tmp_path):
+    name = "$store$_reward_ckpt.1.gz"
+    buffer = FixedReplayBuffer(shutil.copytree(folder, tmp_path / "copy"), seed=0)
+    (tmp_path / "copy" / name).write_bytes(b"")
+    with pytest.raises(ValueError, match=r"reward_ckpt\.1\.gz"):
+        buffer.sample()
+    shutil.copy(folder / name, tmp_path / "copy")
+    assert keys(buffer, 2) == keys(FixedReplayBuffer(folder, seed=0), 2)
+
+
+def test_what_cannot_be_sampled_is_refused(folder, tmp_path):
+    with pytest.raises(FileNotFoundError, match="no replay checkpoints"):
+        FixedReplayBuffer(tmp_path)
+    for name, value in ("max_shards", 0), ("swap_period", 0), ("storage", "disk"), ("gamma", 2):
+        with pytest.raises(ValueError, match=name):
+            FixedReplayBuffer(folder, **{name: value})
+    with pytest.raises(ValueError, match="actions other than the 2"):
+        FixedReplayBuffer(folder, num_actions=2).sample()
+    play(counter(), [1, 2]).save(tmp_path / "replay_logs", 0)
+    with pytest.raises(ValueError, match="whole stack and window"):
+        FixedReplayBuffer(tmp_path, update_horizon=5).sample()
+    play(counter(shape=(2,)), [1, 2], shape=(2,)).save(tmp_path / "replay_logs", 1)
+    with pytest.raises(ValueError, match="and the first shard"):
+        FixedReplayBuffer(tmp_path)
+    with FixedReplayBuffer(folder) as closed:
+        pass
+    with pytest.raises(RuntimeError, match="closed"):
+        closed.sample()

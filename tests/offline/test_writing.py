@@ -1,0 +1,125 @@
+"""What `save_dataset` writes, as we and as its own library read it."""
+
+import os
+
+import h5py
+import minari
+import numpy as np
+import pytest
+
+from replay.offline import MDPDataset, load_dataset, save_dataset
+from replay.offline.formats import hdf5
+from replay.restore import restore_buffer
+from tests.helpers import DATA, transitions
+from tests.offline.samples import numbered, steps, write_shards
+
+FORMATS = "replay", "minari", "d3rlpy", "d3rlpy-1.1", "d3rlpy-0.91"
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("shape", "continuous"),
+    [((2,), False), ((2, 3), True), ((1, 40, 40), False), ((3, 2, 2), True)],
+)
+def test_every_step_comes_back(format, shape, continuous, tmp_path):
+    dataset = numbered((4, 3, 2, 2, 5), (True, False, True, False, False), shape, continuous)
+    save_dataset(dataset, tmp_path / "mes données", format)
+    found = load_dataset(tmp_path / "mes données")
+    assert steps(found) == steps(dataset)
+    assert [each.terminal for each in found] == [each.terminal for each in dataset]
+    assert found.is_action_discrete() != continuous
+    assert os.listdir(tmp_path) == ["mes données"]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_reward_with_no_next_observation_is_kept_or_warned_of(format, tmp_path):
+    dataset = load_dataset(DATA / "d3rlpy/v2.8.1.h5")
+    assert np.count_nonzero(dataset.trailing_rewards) == 1
+    if format == "minari":
+        with pytest.warns(UserWarning, match="no place for 1 rewards"):
+            save_dataset(dataset, tmp_path / "out", format)
+    else:
+        save_dataset(dataset, tmp_path / "out", format)
+        found = load_dataset(tmp_path / "out").trailing_rewards
+        np.testing.assert_array_equal(found, dataset.trailing_rewards)
+    assert steps(load_dataset(tmp_path / "out")) == steps(dataset)
+
+
+@pytest.mark.parametrize(("name", "format"), [("v0.91", "d3rlpy-0.91"), ("v2.8.1", "d3rlpy")])
+def test_we_write_the_arrays_that_d3rlpy_wrote(name, format, tmp_path):
+    source = DATA / f"d3rlpy/{name}.h5"
+    save_dataset(load_dataset(source), tmp_path / "ours.h5", format)
+    with h5py.File(source) as theirs, h5py.File(tmp_path / "ours.h5") as ours:
+        for key in theirs:
+            np.testing.assert_array_equal(ours[key][()], theirs[key][()], key)
+            assert ours[key].shape == theirs[key].shape
+
+
+def test_dump_and_load_keep_every_row_and_an_open_episode(tmp_path):
+    dataset = MDPDataset([[1], [2], [3], [4]], [0, 1, 2, 3], [5, 6, 7, 8], [0, 1, 0, 0])
+    for _ in range(2):
+        dataset.dump(tmp_path / "data.h5")
+    found = MDPDataset.load(tmp_path / "data.h5", create_mask=True, mask_size=3)
+    for name in "observations", "actions", "rewards", "terminals", "episode_terminals":
+        np.testing.assert_array_equal(getattr(found, name), getattr(dataset, name), strict=True)
+    assert found[0][0].mask.shape == (3,)
+
+
+@pytest.mark.parametrize(("shape", "continuous"), [((2,), True), ((1, 40, 40), False)])
+def test_minari_opens_what_we_write(shape, continuous, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    dataset = numbered(shape=shape, continuous=continuous)
+    save_dataset(dataset, tmp_path / "ours" / "steps-v1", "minari")
+    theirs = minari.load_dataset("ours/steps-v1")
+    assert (theirs.id, theirs.total_episodes, theirs.total_steps) == ("ours/steps-v1", 3, 9)
+    assert list(minari.list_local_datasets()) == ["ours/steps-v1"]
+    for found, episode in zip(theirs.iterate_episodes(), dataset, strict=True):
+        np.testing.assert_array_equal(found.observations, episode.observations.squeeze())
+        np.testing.assert_array_equal(found.actions, episode.actions[:-1])
+        np.testing.assert_array_equal(found.rewards, episode.rewards[1:])
+        assert np.flatnonzero(found.terminations | found.truncations) == [len(episode) - 1]
+        assert found.terminations[-1] == episode.terminal != found.truncations[-1]
+        assert found.observations[0] in theirs.observation_space
+        assert found.actions[0] in theirs.action_space
+
+
+def test_a_replay_checkpoint_is_sampled_as_its_episodes_were_played(tmp_path):
+    save_dataset(numbered((3, 2), (False, True), (1,)), tmp_path, "replay", stack_size=2)
+    found = transitions(restore_buffer(tmp_path, 0), "state", "reward", "terminal")
+    assert found == {((0, 1), (2,), (0,)), ((1, 2), (3,), (0,)), ((0, 4), (5,), (1,))}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_data_is_replaced_only_on_request(format, tmp_path):
+    old, new = numbered(), numbered((2,), (True,))
+    save_dataset(old, tmp_path / "out", format)
+    with pytest.raises(FileExistsError, match="overwrite"):
+        save_dataset(new, tmp_path / "out", format)
+    assert steps(load_dataset(tmp_path / "out")) == steps(old)
+    save_dataset(new, tmp_path / "out", format, overwrite=True)
+    assert steps(load_dataset(tmp_path / "out")) == steps(new)
+
+
+def test_a_folder_of_other_data_is_never_replaced(tmp_path):
+    (tmp_path / "data").mkdir()
+    write_shards(tmp_path, count=1, length=5)
+    for format in "replay", "minari":
+        with pytest.raises(FileExistsError, match="other data"):
+            save_dataset(numbered(), tmp_path, format, overwrite=True)
+    with pytest.raises(ValueError, match="format must be one of"):
+        save_dataset(numbered(), tmp_path / "out", "csv")
+    with pytest.raises(ValueError, match="stack_size applies"):
+        save_dataset(numbered(), tmp_path / "out", "d3rlpy", stack_size=4)
+
+
+def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(dataset, file):
+        file["observations"] = dataset.observations
+        raise OSError("No space left on device")
+
+    numbered().dump(tmp_path / "data.h5")
+    monkeypatch.setattr(hdf5, "_write_rows", fail)
+    with pytest.raises(OSError, match="No space"):
+        numbered((2,), (True,)).dump(tmp_path / "data.h5")
+    assert os.listdir(tmp_path) == ["data.h5"]
+    assert steps(load_dataset(tmp_path / "data.h5")) == steps(numbered())
