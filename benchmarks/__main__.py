@@ -1,11 +1,43 @@
-"""`python -m benchmarks [NAME...]` runs the named benchmarks, or all, each in its own process."""
+"""`python -m benchmarks [NAME...]` runs the named benchmarks, or all, each in its own process.
 
+Their tables are printed, and replace those between the docs' `<!-- NAME -->` and `<!-- end -->`.
+"""
+
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks.harness import machine
 
-NAMES = ("atari", "small", "staging", "compression", "checkpoints", "million", "keyed", "drivers")
+NAMES = (
+    *("peers", "dqn", "small", "staging", "compression", "checkpoints", "million", "startup"),
+    *("soak", "keyed", "drivers", "offline", "distributed"),
+)
+PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+
+
+def run(name: str) -> str:
+    """Runs a benchmark, shows what it prints, and returns the lines of its tables."""
+    environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "3", "PYTHONIOENCODING": "utf-8"}
+    command, lines = [sys.executable, "-m", f"benchmarks.{name}"], []
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, encoding="utf-8", env=environment
+    ) as process:
+        for line in process.stdout or ():
+            print(line, end="", flush=True)
+            if line.startswith(("|", "#", "\n")):
+                lines.append(line)
+    if process.returncode:
+        sys.exit(f"The benchmark {name} failed, and its tables stay as they were.")
+    return "".join(lines)
+
+
+def publish(name: str, text: str) -> None:
+    section = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    page = section.sub(lambda _: f"\n{text.strip()}\n\n", PAGE.read_text(encoding="utf-8"))
+    PAGE.write_text(page, encoding="utf-8")
 
 
 def main(names: list[str]) -> None:
@@ -15,8 +47,8 @@ def main(names: list[str]) -> None:
         )
     print(machine(), flush=True)
     for name in names or NAMES:
-        if status := subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode:
-            sys.exit(status)
+        publish(name, run(name))
+    publish("machine", machine())
 
 
 if __name__ == "__main__":

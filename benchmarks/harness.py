@@ -12,6 +12,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
+_NAMED = (
+    *("numpy", "numba", "tensorflow", "ray"),
+    *("dopamine-rl", "cpprb", "stable-baselines3", "torch", "torchrl"),
+)
+
 
 class Timing(NamedTuple):
     """Seconds per call: the median of the rounds, and their quartiles."""
@@ -90,10 +95,11 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     models = (line.split(": ")[1] for line in lines if line.startswith("model name"))
-    packages = ("numpy", "numba", "tensorflow", "dopamine-rl", "cpprb")
-    versions = ", ".join(f"{name} {metadata.version(name)}" for name in packages)
-    processor = next(models, platform.processor())
-    return f"{os.cpu_count()} cores of {processor}; Python {platform.python_version()}, {versions}"
+    installed = {package.name.lower().replace("_", "-") for package in metadata.distributions()}
+    versions = ", ".join(f"{name} {metadata.version(name)}" for name in _NAMED if name in installed)
+    processor, memory = next(models, platform.processor()), psutil.virtual_memory().total / 1e9
+    hardware = f"{os.cpu_count()} cores of {processor}, {memory:.0f} GB, {platform.system()}"
+    return f"{hardware}; Python {platform.python_version()}, {versions}."
 
 
 def dopamine(module: str = "circular_replay_buffer") -> Any:

@@ -14,9 +14,10 @@ import psutil
 
 from benchmarks import frames
 from benchmarks.harness import race, ratio, table
-from benchmarks.small import BATCH, CPPRB_FIELDS, RANDOM, ROWS, steps
+from benchmarks.small import BATCH, RANDOM, ROWS, steps
 from replay import keyed
 
+CPPRB_FIELDS = {"obs": {"shape": 17}, "act": {"shape": 6}, "rew": {}, "done": {}}
 ATARI_ROWS = 100_000
 
 

@@ -1,17 +1,19 @@
-"""Observations of 17 floats: priorities, the vectorised add, and the effect of capacity."""
+"""Small rows, of 17 and 6 floats: the vectorised add, and the effect of capacity."""
 
+import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import cpprb
 import numpy as np
 
-from benchmarks.harness import dopamine, race, ratio, table
-from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer
+from benchmarks import frames
+from benchmarks.atari import HORIZON, STACK
+from benchmarks.harness import race, ratio, table
+from replay import OutOfGraphReplayBuffer
 
-ROWS, BATCH, ENVIRONMENTS, ALPHA = 1_000_000, 256, 64, 0.6
+ROWS, BATCH, ENVIRONMENTS = 1_000_000, 256, 64
 SMALL = {"observation_dtype": np.float32, "action_shape": (6,), "action_dtype": np.float32}
-CPPRB_FIELDS = {"obs": {"shape": 17}, "act": {"shape": 6}, "rew": {}, "done": {}}
 RANDOM = np.random.default_rng(0)
 
 
@@ -27,29 +29,6 @@ def assign(buffer: Any, columns: tuple[np.ndarray, ...]) -> Any:
         buffer._store[name][: len(column)] = column
     buffer.add_count = np.array(len(columns[0]))
     return buffer
-
-
-def prioritized() -> Iterator[list[object]]:
-    columns, priorities = steps(ROWS), RANDOM.random(ROWS) + 0.01
-    ours = OutOfGraphPrioritizedReplayBuffer((17,), 1, ROWS, BATCH, alpha=ALPHA, **SMALL)
-    assign(ours, columns).set_priority(np.arange(ROWS, dtype=np.int32), priorities)
-    cls = dopamine("prioritized_replay_buffer").OutOfGraphPrioritizedReplayBuffer
-    theirs = assign(cls((17,), 1, ROWS, BATCH, **SMALL), columns)
-    for level, values in zip(theirs.sum_tree.nodes, ours.sum_tree.nodes, strict=True):
-        level[:] = values
-    fields = CPPRB_FIELDS | {"next_obs": {"shape": 17}}
-    peer = cpprb.PrioritizedReplayBuffer(ROWS, fields, alpha=ALPHA)
-    named = dict(zip(CPPRB_FIELDS, columns, strict=True))
-    peer.add(**named, next_obs=columns[0], priorities=priorities)
-    new = priorities[:BATCH].astype(np.float32)
-    times = race(
-        {
-            "staged-replay": lambda: ours.update_priorities(ours.sample()["keys"], new),
-            "cpprb": lambda: peer.update_priorities(peer.sample(BATCH)["indexes"], new),
-            "Dopamine": lambda: theirs.set_priority(theirs.sample_transition_batch()[7], new),
-        }
-    )
-    return ([name, time, ratio(time, times["staged-replay"])] for name, time in times.items())
 
 
 def vector_add() -> Iterator[list[object]]:
@@ -78,11 +57,34 @@ def capacities() -> Iterator[list[object]]:
     return ([name, time, ratio(time, times["20,000"])] for name, time in times.items())
 
 
+def _full_small(rows: int) -> Any:
+    return assign(OutOfGraphReplayBuffer((17,), 1, rows, BATCH, **SMALL), steps(rows))
+
+
+def _full_atari(rows: int) -> Any:
+    buffer = OutOfGraphReplayBuffer(frames.SHAPE, STACK, rows, 32, HORIZON)
+    for row in frames.classic_rows(rows):
+        buffer.add(*row)
+    return buffer
+
+
+def growth() -> Iterator[list[object]]:
+    for work, full, sizes in (
+        ("small, 32", _full_small, (100_000, 1_000_000, 10_000_000)),
+        ("small, 256", _full_small, (100_000, 1_000_000, 10_000_000)),
+        ("Atari, 32", _full_atari, (10_000, 100_000, 1_000_000)),
+    ):
+        batch = int(work.split()[-1])
+        times = race({f"{size:,}": functools.partial(full(size).sample, batch) for size in sizes})
+        for (fewer, before), (more, after) in itertools.pairwise(times.items()):
+            yield [work, f"{fewer} to {more}", before, after, ratio(after, before)]
+
+
 def main() -> None:
-    title = "Prioritized sample and update: batch 256 of 1,000,000"
-    table(title, ["buffer", "time", "relative"], prioritized())
     table("A step of 64 environments", ["`add_batch`", "64 `add`s", "speed-up"], vector_add())
-    table("Batch 256 from 10,000 rows", ["capacity", "time", "relative"], capacities())
+    table("Batch 256 from 10,000 small rows", ["capacity", "time", "relative"], capacities())
+    header = ["sample", "rows", "before", "after", "relative"]
+    table("Ten times the rows, in full buffers", header, growth())
 
 
 if __name__ == "__main__":

@@ -1,0 +1,157 @@
+"""DQN's steps per second beside Stable-Baselines3's, and where ours spends its time.
+
+Both have the same network, batch, Adam with clipped gradients, epsilon and update period. Each
+lives in a process of its own, since their thread pools would compete, and they take turns.
+"""
+
+import collections
+import contextlib
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any, NamedTuple
+
+from benchmarks.harness import Timing, once, ratio, summary, table
+
+ROUNDS, WARM_UP, CAPACITY, EPSILON, PERIOD = 9, 500, 20_000, 0.05, 4
+PARTS = "update", "wait for replay", "add", "action", "environment"
+
+
+class Task(NamedTuple):
+    name: str
+    batch_size: int
+    steps: int  # In one round.
+    xla: bool  # As in the shipped configurations.
+
+
+TASKS = Task("CartPole", 128, 1000, True), Task("Pong", 32, 120, False)
+
+# The state of a worker process.
+_advance: Callable[[int], Any]
+_spent: collections.Counter[str] = collections.Counter()
+
+
+def _watch(owner: Any, method: str, part: str) -> None:
+    call = getattr(owner, method)
+
+    def timed(*args: Any, **keywords: Any) -> Any:
+        start = time.perf_counter()
+        result = call(*args, **keywords)
+        _spent[part] += time.perf_counter() - start
+        return result
+
+    setattr(owner, method, timed)
+
+
+def _play(agent: Any, env: Any) -> Iterator[None]:
+    while True:
+        action, done = agent.begin_episode(env.reset()), False
+        while not done:
+            observation, reward, done, _ = env.step(action)
+            action = agent.end_episode(reward) if done else agent.step(reward, observation)
+            yield
+
+
+def ours(task: Task) -> Callable[[int], Any]:
+    import gin
+
+    import agents
+
+    options: dict[str, Any] = {}
+    if task.name == "Pong":
+        env = agents.create_atari_environment("Pong")
+    else:
+        env = agents.create_gym_environment("CartPole-v1", keep_time_limit=True)
+        options = {"observation_shape": (4,), "observation_dtype": "float32", "stack_size": 1}
+        options["network"] = agents.DenseNetwork
+    build = agents.DQNAgent
+    gin.bind_parameter("WrappedReplayBuffer.batch_size", task.batch_size)
+    gin.bind_parameter("WrappedReplayBuffer.replay_capacity", CAPACITY)
+    agent = build(
+        env.action_space.n,
+        min_replay_history=WARM_UP,
+        update_period=PERIOD,
+        epsilon_fn=agents.identity_epsilon,
+        epsilon_train=EPSILON,
+        optimizer=agents.AdamOptimizer(1e-4, max_gradient_norm=10),
+        jit_compile=task.xla,
+        **options,
+    )
+    owners = agent, agent._replay, agent, agent, env
+    methods = "_update", "sample", "_store_transition", "_select_action", "step"
+    for owner, method, part in zip(owners, methods, PARTS, strict=True):
+        _watch(owner, method, part)
+    steps = _play(agent, env)
+    return lambda count: [next(steps) for _ in range(count)]
+
+
+def theirs(task: Task) -> Callable[[int], Any]:
+    from stable_baselines3 import DQN
+    from stable_baselines3.common import env_util, vec_env
+
+    arguments: tuple[Any, ...] = "MlpPolicy", "CartPole-v1"
+    options = {"net_arch": [512, 512]}
+    if task.name == "Pong":
+        import ale_py  # noqa: F401 (registers the games)
+
+        env = env_util.make_atari_env("ALE/Pong-v5", env_kwargs={"frameskip": 1})
+        arguments, options = ("CnnPolicy", vec_env.VecFrameStack(env, 4)), {}
+    model = DQN(
+        *arguments,
+        buffer_size=CAPACITY,
+        learning_starts=WARM_UP,
+        batch_size=task.batch_size,
+        train_freq=PERIOD,
+        exploration_initial_eps=EPSILON,
+        exploration_final_eps=EPSILON,
+        policy_kwargs=options,
+        device="cpu",
+    )
+    return lambda count: model.learn(count, reset_num_timesteps=False)
+
+
+def _set_up(build: Callable[[Task], Callable[[int], Any]], task: Task) -> None:
+    global _advance
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    _advance = build(task)
+    _advance(WARM_UP + task.steps)
+    _spent.clear()
+
+
+def _round(steps: int) -> tuple[float, dict[str, float]]:
+    """The seconds per step, and those spent so far on each part."""
+    return once(lambda: _advance(steps)) / steps, dict(_spent)
+
+
+def measure(task: Task) -> tuple[Timing, Timing, dict[str, float]]:
+    """Our seconds per step, theirs, and ours by part."""
+    with contextlib.ExitStack() as stack:
+        context = multiprocessing.get_context("spawn")
+        pools = [
+            stack.enter_context(ProcessPoolExecutor(1, context, _set_up, (build, task)))
+            for build in (ours, theirs)
+        ]
+        rounds = [[p.submit(_round, task.steps).result() for p in pools] for _ in range(ROUNDS)]
+    mine, peer = (summary([time for time, _ in turns]) for turns in zip(*rounds, strict=True))
+    return mine, peer, {part: rounds[-1][0][1][part] / ROUNDS / task.steps for part in PARTS}
+
+
+def _rate(timing: Timing) -> str:
+    return f"{1 / timing.median:,.0f} ({1 / timing.high:,.0f} to {1 / timing.low:,.0f})"
+
+
+def main() -> None:
+    rates, profiles = [], []
+    for task in TASKS:
+        mine, peer, parts = measure(task)
+        rates.append([task.name, _rate(mine), _rate(peer), ratio(peer, mine)])
+        share = f"{parts['wait for replay'] / parts['update']:.1%}"
+        profiles.append([task.name, *(f"{parts[part] * 1e6:,.0f}" for part in PARTS), share])
+    table("Steps per second", ["task", "staged-replay", "Stable-Baselines3", "speed-up"], rates)
+    table("Our mean µs per step", ["task", *PARTS, "wait / update"], profiles)
+
+
+if __name__ == "__main__":
+    main()

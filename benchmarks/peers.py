@@ -1,0 +1,87 @@
+"""Adding and sampling beside Dopamine, cpprb, Stable-Baselines3 and TorchRL. It needs 13 GB."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks import chart, frames, small
+from benchmarks.atari import HORIZON, STACK
+from benchmarks.harness import Timing, race, ratio, table
+from benchmarks.rivals import OURS, RIVALS, Rival, Work
+
+COPY, SIZES = "bare copy", (32, 256)
+Result = tuple[str, dict[str, Timing]]
+
+
+def bare_copy(rows: np.ndarray, batch_size: int) -> Callable[[], Any]:
+    """Copies the rows of both stacks, already chosen, into an array that exists: no stacking."""
+    offsets = np.concatenate([np.arange(1 - STACK, 1), np.arange(1 - STACK, 1) + HORIZON])
+    starts = small.RANDOM.integers(len(rows), size=(len(rows) // batch_size, batch_size, 1))
+    grids = itertools.cycle((starts + offsets) % len(rows))
+    out = np.empty((batch_size, len(offsets), *frames.SHAPE), np.uint8)
+    return lambda: np.take(rows, next(grids), axis=0, out=out, mode="clip")
+
+
+def _sampling(rivals: dict[str, Rival], size: int) -> dict[str, Callable[[], Any]]:
+    return {name: functools.partial(rival.sample, size) for name, rival in rivals.items()}
+
+
+def atari() -> Iterator[Result]:
+    steps = frames.classic_mix()
+    work = Work(steps.frames, steps.actions.astype(np.int32), *steps[2:], STACK, HORIZON)
+    rivals = {name: build(work) for name, build in RIVALS.items()}
+    for size in SIZES:
+        calls = _sampling(rivals, size) | {COPY: bare_copy(work.observations, size)}
+        yield f"Atari sample, {size}", race(calls)
+    yield "Atari add", race({name: rival.add for name, rival in rivals.items()})
+
+
+def uniform() -> Iterator[Result]:
+    work = Work(*small.steps(small.ROWS))
+    rivals = {name: build(work) for name, build in RIVALS.items()}
+    for size in SIZES:
+        yield f"small sample, {size}", race(_sampling(rivals, size))
+    yield "small add", race({name: rival.add for name, rival in rivals.items()})
+
+
+def prioritized() -> Iterator[Result]:
+    priorities = small.RANDOM.random(small.ROWS, np.float32) + np.float32(0.01)
+    work = Work(*small.steps(small.ROWS), priorities=priorities)
+    calls = {
+        name: functools.partial(build(work).sample_and_update, priorities[:256])
+        for name, build in RIVALS.items()
+        if name != "Stable-Baselines3"
+    }
+    yield "prioritized sample and update, 256", race(calls)
+
+
+def _cells(times: dict[str, Timing]) -> Iterator[str]:
+    yield str(times[OURS])
+    for name in list(RIVALS)[1:]:
+        yield f"**{ratio(times[name], times[OURS])}** {times[name]}" if name in times else "none"
+
+
+def main() -> None:
+    results = dict(itertools.chain(atari(), uniform(), prioritized()))
+    table(
+        "Time per call",
+        ["work", *RIVALS],
+        ([work, *_cells(times)] for work, times in results.items()),
+    )
+    table(
+        "Against the limit",
+        ["work", COPY, f"{OURS} / copy"],
+        (
+            [work, times[COPY], ratio(times[OURS], times[COPY])]
+            for work, times in results.items()
+            if COPY in times
+        ),
+    )
+    chart.draw(results, list(RIVALS))
+
+
+if __name__ == "__main__":
+    main()
