@@ -8,6 +8,8 @@ EXTRAS = {
     "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],
     "offline": ["h5py>=3.11", "minari[hdf5]>=0.5.4", "pillow>=10"],
     "plot": ["matplotlib>=3.8", "opencv-python-headless>=4.8", "pillow>=10", "pygame-ce>=2.5"],
+    # Local start-up is kept on loopback through Ray's internals: reread them before raising this.
+    "ray": ["ray>=2.61,<2.62"],
     "remote": ["fsspec>=2024.2"],
 }
 EXTRAS["dev"] = [

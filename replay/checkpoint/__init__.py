@@ -1,8 +1,7 @@
 """Replay checkpoints on disk, this package's and Dopamine's. Buffers save and load themselves."""
 
-from replay.checkpoint.commit import list_checkpoints, remove
 from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError
-from replay.checkpoint.survey import describe, verify
+from replay.checkpoint.sharded import describe, list_checkpoints, remove, verify
 
 __all__ = [
     "CheckpointMismatchError",

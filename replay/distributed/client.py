@@ -1,0 +1,357 @@
+"""The learner's end of a sharded buffer, which looks like a local one."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import gin
+import numpy as np
+
+from replay.buffer import arguments
+from replay.buffer.schema import ReplayElement
+from replay.checkpoint import remove
+from replay.checkpoint.folder import Location
+from replay.circular_replay_buffer import CHECKPOINT_DURATION, MAX_SAMPLE_ATTEMPTS, Shape
+from replay.compat.subclasses import _lane
+from replay.core.fields import whole_number
+from replay.core.samplers import make_generator
+from replay.distributed import drawing, saving
+from replay.distributed.cluster import connect
+from replay.distributed.fleet import Fleet
+from replay.distributed.layout import Layout
+from replay.distributed.limiter import RateLimiter, not_negative
+from replay.distributed.writer import Writer
+from replay.staging import Request
+
+_BLOCK_SIZE = 64
+_MOST_UPDATES_HELD = 8
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+_NOT_PASSED_ON = frozenset(
+    {"self", "replay_capacity", "num_shards", "num_writers", "prioritized", "limiter"}
+    | {"timeout", "max_staleness", "actor_options"}
+)
+_connections: list[contextlib.ExitStack] = []  # One that a buffer made lasts until exit.
+
+
+@gin.configurable(denylist=arguments.SET_BY_THE_AGENT)
+class ShardedReplayBuffer:
+    """`num_shards` ordinary buffers on Ray, which `num_writers` streams fill.
+
+    It takes a local buffer's arguments, and these:
+
+    Args:
+        num_shards: How many actors hold the rows.
+        num_writers: How many streams share `replay_capacity`. By default, one for each shard.
+        prioritized: Whether the shards are prioritized buffers.
+        limiter: When sampling or writing must wait. By default, only for the first row.
+        timeout: Seconds that sampling waits before it raises TimeoutError. None is for ever.
+        max_staleness: Seconds after which the shards are asked for their masses before a draw.
+        actor_options: Ray's options for each shard, such as `resources`.
+    """
+
+    def __init__(
+        self,
+        observation_shape: Shape,
+        stack_size: int | Mapping[str, Any],
+        replay_capacity: int = 1_000_000,
+        batch_size: int = 32,
+        update_horizon: int = 1,
+        gamma: float = 0.99,
+        *,
+        num_shards: int = 1,
+        num_writers: int | None = None,
+        prioritized: bool = False,
+        limiter: RateLimiter | None = None,
+        timeout: float | None = 60.0,
+        max_staleness: float = 0.1,
+        actor_options: dict[str, Any] | None = None,
+        alpha: float = 1.0,
+        beta: float = 0.5,
+        max_sample_attempts: int = MAX_SAMPLE_ATTEMPTS,
+        extra_storage_types: Sequence[ReplayElement] | None = None,
+        observation_dtype: Any = np.uint8,
+        terminal_dtype: Any = np.uint8,
+        action_shape: tuple[int, ...] = (),
+        action_dtype: Any = np.int32,
+        reward_shape: tuple[int, ...] = (),
+        reward_dtype: Any = np.float32,
+        checkpoint_duration: int | None = CHECKPOINT_DURATION,
+        keep_every: int | None = None,
+        compression_level: int = 1,
+        seed: int | None = None,
+        storage: str = "memory",
+        storage_dir: str | os.PathLike[str] | None = None,
+        channels_first: bool = False,
+        use_cyclic_buffer: bool = True,
+        num_actions: int | None = None,
+    ) -> None:
+        options = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
+        if not prioritized:
+            del options["alpha"], options["beta"]
+        self._generator = make_generator(arguments.optional("seed", seed, 0))
+        options["seed"] = int(self._generator.integers(2**31))
+        options["storage_dir"] = storage_dir and saving.absolute(storage_dir)
+        shards = whole_number("num_shards", num_shards)
+        writers = shards if num_writers is None else whole_number("num_writers", num_writers)
+        if writers < shards:
+            raise ValueError(
+                f"Each of the {shards} shards needs a writer, but there are {writers}."
+            )
+        if not isinstance(limiter := limiter or RateLimiter(), RateLimiter):
+            raise ValueError(f"limiter must be a RateLimiter, got {limiter!r}.")
+        stream_capacity = whole_number("replay_capacity", replay_capacity) // writers
+        self._layout = Layout(shards, writers, stream_capacity, bool(prioritized), options)
+        self._template = self._layout.template()
+        self._timeout = None if timeout is None else not_negative("timeout", timeout)
+        self._max_staleness = not_negative("max_staleness", max_staleness)
+        self.beta = beta
+        # Guards the fleet and the own writers. It is not held while the limiter is waited for.
+        self._lock = threading.RLock()
+        self._own_writers: dict[int, Writer] = {}
+        self._closed = False
+        _connections.append(connect())
+        self._fleet = Fleet(self._layout, limiter, actor_options or {})
+
+    # Writing.
+
+    def writer(
+        self, stream: int, block_size: int = _BLOCK_SIZE, timeout: float | None = 60.0
+    ) -> Writer:
+        """A writer for one stream, which sends `block_size` rows at a time."""
+        timeout = None if timeout is None else not_negative("timeout", timeout)
+        return self._new_writer(stream, whole_number("block_size", block_size), timeout, True)
+
+    def add(self, *args: Any, stream: int = 0, **options: Any) -> None:
+        """A local buffer's `add`. The limiter counts these rows, but never holds them back."""
+        with self._lock:
+            self._own_writer(stream).add(*args, **options)
+
+    def add_batch(
+        self, *args: Any, priority: Any = None, episode_end: Any = False, streams: Any = None
+    ) -> None:
+        """A local buffer's `add_batch`."""
+        streams = range(self.num_streams) if streams is None else list(streams)
+        args = args if priority is None else (*args, priority)
+        with self._lock:
+            writers = [self._own_writer(stream) for stream in streams]
+            self._template._intake.rows(args, episode_end, len(writers))
+            for lane, writer in enumerate(writers):
+                ends = bool(_lane(episode_end, lane))
+                writer.add(*(_lane(arg, lane) for arg in args), episode_end=ends)
+
+    def end_episode(self, final_observation: Any, stream: int = 0) -> None:
+        """A local buffer's `end_episode`, for rows that came through `add`."""
+        with self._lock:
+            self._own_writer(stream).end_episode(final_observation)
+
+    def _new_writer(self, stream: int, size: int, timeout: float | None, limited: bool) -> Writer:
+        stream = whole_number("stream", stream, 0, self.num_streams - 1)
+        shard = self._open_fleet().links[self._layout.place_of(stream)[0]].actor
+        return Writer(shard, self._layout, stream, size, timeout, limited)
+
+    def _own_writer(self, stream: int) -> Writer:
+        self._open_fleet()
+        if stream not in self._own_writers:
+            self._own_writers[stream] = self._new_writer(stream, _BLOCK_SIZE, self._timeout, False)
+            self._own_writers[stream]._while_waiting = self._fleet.exchange
+        return self._own_writers[stream]
+
+    # Sampling.
+
+    def sample(self, batch_size: int | None = None) -> dict[str, Any]:
+        """A local buffer's `sample`, once the limiter allows it. Rows are in order of shard."""
+        return self._draw(Request("sample", (self._template._count(batch_size),)))
+
+    def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
+        """A local buffer's `sample_sequences`. The limiter counts each as one sample."""
+        sizes = self._template._count(batch_size), whole_number("length", length)
+        return self._draw(Request("sample_sequences", sizes))
+
+    def sample_transition_batch(self, batch_size: int | None = None) -> tuple[Any, ...]:
+        """Dopamine's tuple, which `get_transition_elements` describes."""
+        request = Request("sample_transition_batch", (self._template._count(batch_size),))
+        return tuple(self._draw(request).values())
+
+    def get_transition_elements(self, batch_size: int | None = None) -> list[ReplayElement]:
+        return self._template.get_transition_elements(batch_size)
+
+    def _sample_elements(self, batch_size: int | None, length: int | None) -> list[ReplayElement]:
+        return self._template._sample_elements(batch_size, length)
+
+    def _draw(self, request: Request) -> dict[str, Any]:
+        deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
+        pause = _SHORTEST_PAUSE
+        while True:
+            with self._flushed() as fleet:
+                if self._hindrance() or time.monotonic() - fleet.heard_at >= self._max_staleness:
+                    fleet.exchange()
+                for _ in range(1 + len(fleet.links)):  # Each failure rules out a shard.
+                    if hindrance := self._hindrance():
+                        break
+                    batch = drawing.draw(fleet, self._layout, request, self._generator, self.beta)
+                    if batch is not None:
+                        fleet.samples += request.args[0]
+                        return batch
+            if time.monotonic() >= deadline:
+                reason = hindrance or "no shard gave its part"
+                raise TimeoutError(f"No batch could be sampled in {self._timeout:g} s: {reason}.")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _hindrance(self) -> str | None:
+        fleet = self._fleet
+        if reason := fleet.limiter._hindrance(fleet.rows, fleet.samples):
+            return reason
+        return None if fleet.masses().any() else "no shard that is up has a step to draw"
+
+    # Priorities.
+
+    @property
+    def alpha(self) -> float:
+        return self._template.alpha
+
+    @property
+    def beta(self) -> float:
+        """The exponent of `weights`. Assign to it to anneal it."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._beta = not_negative("beta", beta)
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """A local buffer's `update_priorities`. They travel with the next message to each shard."""
+        keys = np.asarray(keys)
+        if keys.dtype != np.int64 and keys.size:
+            raise TypeError(f"keys must be the int64 'keys' of a batch, got dtype {keys.dtype}.")
+        values = self._checked(priorities, keys.shape)
+        keys = keys.astype(np.int64).reshape(-1)
+        values = values[keys >= 0]
+        own, shards, generations = self._layout.local_keys(keys[keys >= 0])
+        with self._lock:
+            fleet = self._open_fleet()
+            fleet.dropped_updates += len(own)
+            for shard, link in enumerate(fleet.links):
+                wanted = (shards == shard) & (generations == link.status.generation)
+                if link.opening is None and wanted.any():
+                    link.updates.append((own[wanted], values[wanted]))
+                    fleet.dropped_updates -= len(link.updates[-1][0])
+            if any(len(link.updates) >= _MOST_UPDATES_HELD for link in fleet.links):
+                fleet.exchange()
+
+    def set_priority(self, indices: np.ndarray, priorities: Any) -> None:
+        """Sets raw priorities by slot, whichever rows are there now."""
+        values = self._checked(priorities, np.shape(indices))
+        self._by_slot("set_priority", indices, values)
+
+    def get_priority(self, indices: np.ndarray) -> np.ndarray:
+        """The raw priorities of slots, as float32."""
+        self._checked([], (0,))
+        result = np.empty(np.size(indices), np.float32)
+        for places, values in self._by_slot("get_priority", indices):
+            result[places] = values
+        return result.reshape(np.shape(indices))
+
+    def _checked(self, priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
+        if not self._layout.prioritized:
+            raise TypeError("This buffer has no priorities. Build it with prioritized=True.")
+        return self._template._priorities.check_many(priorities, shape)
+
+    def _by_slot(self, method: str, indices: Any, *values: np.ndarray) -> list[tuple[Any, Any]]:
+        """Calls a method on each shard. Returns which of `indices` were its, and its result."""
+        slots, firsts = np.ravel(indices), self._layout.first_slots()
+        if slots.dtype.kind not in "iu" or np.any((slots < 0) | (slots >= firsts[-1])):
+            raise IndexError(f"Indices must be whole numbers in [0, {firsts[-1]}), got {indices}.")
+        shards, calls = np.searchsorted(firsts, slots, "right") - 1, {}
+        for shard in np.unique(shards).tolist():
+            own = (slots[shards == shard] - firsts[shard]).astype(np.int32)
+            calls[shard] = ("by_slot", method, own, *(each[shards == shard] for each in values))
+        with self._flushed() as fleet:
+            return [(shards == shard, result) for shard, result in fleet.call_each(calls).items()]
+
+    # Sizes and counts, for which the shards are asked.
+
+    def __len__(self) -> int:
+        return sum(link.status.steps for link in self._refreshed().links)
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def add_count(self) -> int:
+        return sum(link.status.add_count for link in self._refreshed().links)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(link.status.nbytes for link in self._refreshed().links)
+
+    @property
+    def num_streams(self) -> int:
+        return self._layout.num_writers
+
+    @property
+    def dropped_updates(self) -> int:
+        """How many updates were for a row that is gone, or for a shard that was down."""
+        return self._refreshed().dropped_updates
+
+    @property
+    def lost_rows(self) -> int:
+        """How many rows have died with their shards since this client was built."""
+        return self._refreshed().lost_rows
+
+    # Checkpoints and closing.
+
+    def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
+        """Checkpoints every shard, in a folder that all nodes can reach by this name."""
+        number = whole_number("iteration_number", iteration_number, -math.inf)
+        with self._flushed() as fleet:
+            saving.save(fleet, self._layout, checkpoint_dir, str(number), self.beta)
+            if (stale := self._template._stale_suffix(number)) is not None:
+                remove(checkpoint_dir, stale)
+
+    def load(self, checkpoint_dir: Location, suffix: int | str, *, strict: bool = False) -> None:
+        """Replaces the content of every shard. Open episodes are closed, and old keys expire."""
+        with self._flushed() as fleet:
+            self.beta = saving.load(fleet, self._layout, checkpoint_dir, suffix, strict)
+            self._own_writers.clear()
+
+    def close(self) -> None:
+        """Ends the shards."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._fleet.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A ShardedReplayBuffer stays with its learner. Send a writer() instead.")
+
+    def _open_fleet(self) -> Fleet:
+        if self._closed:
+            raise RuntimeError("This buffer is closed.")
+        return self._fleet
+
+    @contextlib.contextmanager
+    def _flushed(self) -> Iterator[Fleet]:
+        """Takes the lock, with all that came through `add` stored."""
+        with self._lock:
+            fleet = self._open_fleet()
+            for writer in self._own_writers.values():
+                if writer._has_rows():
+                    writer.flush()
+                    fleet.heard_at = -math.inf
+            yield fleet
+
+    def _refreshed(self) -> Fleet:
+        with self._flushed() as fleet:
+            fleet.exchange()
+            return fleet

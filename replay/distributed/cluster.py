@@ -1,0 +1,118 @@
+"""Starting a local Ray that talks to nothing but loopback, or joining a cluster."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import signal
+import threading
+import urllib.parse
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+_NO_CLUSTERS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, it holds on Linux too.
+
+
+def import_ray() -> Any:
+    try:
+        import ray
+    except ImportError as error:
+        raise ImportError("Sharded replay needs Ray: pip install 'staged-replay[ray]'") from error
+    return ray
+
+
+def connect(address: str | None = None) -> contextlib.ExitStack:
+    """Joins the Ray cluster at `address`, or without one starts a local Ray on loopback.
+
+    Closing the result, or leaving it as a `with` block, disconnects. If this process is connected
+    already, it stays as it is.
+    """
+    host = None if address is None else _host_of(address)
+    ray, connection = import_ray(), contextlib.ExitStack()
+    if ray.is_initialized():
+        return connection
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    with connection, _keeping_the_sigterm_handler():
+        if host is None or _is_loopback(host):
+            connection.enter_context(loopback_only())
+        connection.callback(ray.shutdown)
+        if host is None:
+            # On finding a TPU, Ray would ask the cloud's metadata service for its type.
+            ray.init("local", include_dashboard=False, resources={"TPU": 0}, **quiet)
+        else:
+            ray.init(address, **quiet)
+        return connection.pop_all()
+
+
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Keeps the Ray nodes that start inside, and their workers, from reaching out.
+
+    Ray has no public switch for either of these. It finds its address by opening a socket towards
+    a public DNS server, unless clusters are off. And with the dashboard and usage reports both
+    off it still starts the dashboard's process, which probes three cloud metadata services.
+    """
+    import_ray()
+    from ray._private import node, ray_constants
+
+    def skip_dashboard(self: Any, **_: Any) -> None:
+        self._webui_url = ""
+
+    with contextlib.ExitStack() as patches:
+        for name in _NO_CLUSTERS, "RAY_USAGE_STATS_ENABLED":
+            patches.enter_context(_variable_set(name, "0"))
+        try:
+            patches.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+            patches.enter_context(mock.patch.object(node.Node, "start_api_server", skip_dashboard))
+        except AttributeError as error:
+            raise ImportError(
+                f"This release of Ray cannot be kept on loopback ({error}). Install the one that "
+                "'staged-replay[ray]' asks for, or start Ray yourself and give its address."
+            ) from error
+        yield
+
+
+def result_of(reference: Any, timeout: float | None = None) -> Any:
+    """`ray.get`, but an error in the remote call is raised as itself, with its own message."""
+    ray = import_ray()
+    try:
+        return ray.get(reference, timeout=timeout)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from error
+
+
+def _host_of(address: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urllib.parse.urlsplit(f"//{address}")
+        if address == "auto" or (parts.hostname and parts.port and not parts.path):
+            return parts.hostname or address
+    raise ValueError(f"A Ray address is 'host:port' or 'auto', got {address!r}.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@contextlib.contextmanager
+def _variable_set(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+        os.environ.update({} if before is None else {name: before})
+
+
+@contextlib.contextmanager
+def _keeping_the_sigterm_handler() -> Iterator[None]:
+    """`ray.init` replaces it with one that exits, which would cost a runner its checkpoint."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)

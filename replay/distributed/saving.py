@@ -1,0 +1,65 @@
+"""Saving and loading all shards as one checkpoint."""
+
+import math
+import os
+import secrets
+
+from replay.checkpoint import CheckpointMismatchError, names, sharded
+from replay.checkpoint.folder import Location
+from replay.distributed.fleet import Fleet
+from replay.distributed.layout import Layout
+from replay.distributed.shard import Source
+
+_SOURCES_KEPT = 4
+
+
+def save(fleet: Fleet, layout: Layout, directory: Location, suffix: str, beta: float) -> None:
+    """Each shard saves into a new folder, and the index that names them commits the whole."""
+    directory, save_id = absolute(directory), secrets.token_hex(8)
+    folders = sharded.folders(directory, suffix, save_id, layout.num_shards)
+    sources = fleet.call_each({s: ("save", folder, suffix) for s, folder in enumerate(folders)})
+    rows = [sources[shard].rows for shard in range(layout.num_shards)]
+    index = sharded.Index(
+        save_id,
+        layout.num_writers,
+        rows,
+        [link.status.generation for link in fleet.links],
+        fleet.limiter._lead(sum(rows), fleet.samples),
+        fleet.dropped_updates,
+        beta,
+    )
+    sharded.commit(directory, suffix, index)
+    for shard, link in enumerate(fleet.links):
+        link.sources = [sources[shard], *link.sources][:_SOURCES_KEPT]
+
+
+def load(fleet: Fleet, layout: Layout, directory: Location, suffix: object, strict: bool) -> float:
+    """Has every shard check its files before any loads them. Returns the saved beta."""
+    directory, suffix = absolute(directory), names.check_suffix(suffix)
+    index = sharded.read(directory, suffix)
+    if (len(index.rows), index.num_writers) != (layout.num_shards, layout.num_writers):
+        raise CheckpointMismatchError(
+            f"Checkpoint {suffix} in {directory} has {len(index.rows)} shards and "
+            f"{index.num_writers} writers, but the buffer has {layout.num_shards} and "
+            f"{layout.num_writers}."
+        )
+    folders = sharded.folders(directory, suffix, index.save_id, layout.num_shards)
+    sources = [Source(path, suffix, rows) for path, rows in zip(folders, index.rows, strict=True)]
+    fleet.call_each({shard: ("check", source) for shard, source in enumerate(sources)})
+    generations = [link.status.generation for link in fleet.links]
+    generation = max(*generations, *index.generations) + 1
+    fleet.call_each({s: ("load", source, strict, generation) for s, source in enumerate(sources)})
+    for link, source in zip(fleet.links, sources, strict=True):
+        link.sources = [source]
+    # The ratio may have changed, so only the lead carries over.
+    lead = math.copysign(min(abs(index.lead), fleet.limiter.slack), index.lead)
+    fleet.samples = max(fleet.limiter._lead(fleet.rows, lead), 0.0)
+    fleet.dropped_updates = index.dropped_updates
+    fleet.exchange()
+    return index.beta
+
+
+def absolute(directory: Location) -> str:
+    """A shard has a working directory of its own."""
+    text = os.fsdecode(directory)
+    return text if "://" in text else os.path.abspath(text)

@@ -1,0 +1,185 @@
+"""The Ray actor that holds one ordinary buffer."""
+
+import collections
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from replay.checkpoint import CheckpointMismatchError, DamagedCheckpointError
+from replay.checkpoint.saved import open_checkpoint
+from replay.distributed.layout import Layout
+from replay.distributed.streams import Block, Position, Streams
+
+
+class Source(NamedTuple):
+    """A shard's part of a checkpoint, and how many rows had been written by then."""
+
+    folder: str
+    suffix: str
+    rows: int
+
+
+class Status(NamedTuple):
+    """What every reply to the client says about the shard."""
+
+    generation: int
+    positions: list[Position]
+    rows: int = 0
+    missed: int = 0
+    mass: float = 0.0
+    steps: int = 0
+    add_count: int = 0
+    nbytes: int = 0
+    dropped_updates: int = 0
+    largest_priority: float = 1.0
+    warnings: tuple[str, ...] = ()
+
+
+class Order(NamedTuple):
+    """All that the client has for a shard, in one message."""
+
+    allowance: float  # The number of rows from which writers must wait.
+    largest_priority: float
+    updates: list[tuple[np.ndarray, np.ndarray]]
+    method: str | None = None  # One of the shard's own, to be called last.
+    args: tuple[Any, ...] = ()
+
+
+class Shard:
+    """Runs its calls on several threads, so that a writer who waits holds nobody else up.
+
+    Ray restarts a dead shard with nothing in it. It then serves nobody until the client opens it.
+    """
+
+    def __init__(self, layout: Layout, number: int) -> None:
+        self._layout, self._number = layout, number
+        self._changed = threading.Condition()  # Its lock guards all that follows.
+        self._buffer: Any = None
+        self._generation: int | None = None
+        self._allowance = 0.0
+        self._queue: collections.deque[object] = collections.deque()  # Writers take turns.
+        self._warnings: list[str] = []
+
+    def open(self, last: Status, sources: list[Source]) -> Status:
+        """Follows on from `last` with the first source that loads. An open shard stays as it is."""
+        with self._changed:
+            if self._generation is None:
+                with self._passing_on_warnings():
+                    self._buffer = self._layout.buffer(self._number)
+                    rows = self._restore(sources)
+                self._streams = Streams(self._buffer._engine, list(last.positions), rows)
+                self._generation = last.generation + 1
+            return self._status()
+
+    def write(self, block: Block, patience: float, limited: bool) -> bool:
+        """Stores a block, unless it is here already. False if its turn did not come in time."""
+        ticket = object()
+
+        def ready() -> bool:
+            if self._generation is None:
+                return False
+            has_turn = self._queue[0] is ticket and self._streams.rows < self._allowance
+            return not self._streams.is_new(block) or has_turn or not limited
+
+        with self._changed:
+            self._queue.append(ticket)
+            self._changed.notify_all()  # A writer that this one replaces may be waiting.
+            try:
+                if not self._changed.wait_for(ready, patience):
+                    return False
+                if self._streams.is_new(block):
+                    self._streams.append(block)
+                return True
+            finally:
+                self._queue.remove(ticket)
+                self._changed.notify_all()
+
+    def serve(self, order: Order) -> tuple[Status, Any] | None:
+        """Carries out an order. None if the shard has yet to be opened."""
+        with self._changed:
+            if self._generation is None:
+                return None
+            self._allowance = order.allowance
+            if (priorities := self._buffer._engine.sampler.priorities) is not None:
+                priorities.largest_seen = max(priorities.largest_seen, order.largest_priority)
+            for keys, values in order.updates:
+                self._buffer.update_priorities(keys, values)
+            result = order.method and getattr(self, f"_{order.method}")(*order.args)
+            if self._streams.rows < self._allowance:
+                self._changed.notify_all()
+            return self._status(), result
+
+    # What an order may ask for.
+
+    def _draw(self, method: str, count: int, *length: int) -> dict[str, Any] | None:
+        """A batch by name, with its rows' masses for `weights`. None if nothing can be drawn."""
+        buffer = self._buffer
+        try:
+            batch = getattr(buffer, method)(count, *length)
+        except (RuntimeError, ValueError):
+            return None
+        if isinstance(batch, tuple):
+            return dict(zip(buffer._tuple_names, batch, strict=True))
+        if self._layout.prioritized:
+            starts = batch["indices"].reshape(count, -1)[:, 0]
+            batch["weights"] = buffer._engine.sampler.priorities.masses.leaves[starts]
+        return batch
+
+    def _by_slot(self, method: str, *args: np.ndarray) -> Any:
+        return getattr(self._buffer, method)(*args)
+
+    def _save(self, folder: str, suffix: str) -> Source:
+        self._buffer.save(folder, int(suffix))
+        return Source(folder, suffix, self._streams.rows)
+
+    def _check(self, source: Source) -> None:
+        saved = open_checkpoint(source.folder, source.suffix)
+        for item in saved.items:
+            saved.file(item).verify()
+
+    def _load(self, source: Source, strict: bool, generation: int) -> None:
+        with self._passing_on_warnings():
+            self._buffer.load(source.folder, source.suffix, strict=strict)
+        self._streams = Streams(self._buffer._engine, self._streams.positions, source.rows)
+        self._generation, self._allowance = generation, 0.0
+
+    def _close(self) -> None:
+        self._buffer.close()
+
+    def _restore(self, sources: list[Source]) -> int:
+        for source in sources:
+            try:
+                self._buffer.load(source.folder, source.suffix)
+                return source.rows
+            except (OSError, DamagedCheckpointError, CheckpointMismatchError) as error:
+                self._warnings.append(f"Skipping checkpoint {source.suffix}. {error}")
+        return 0
+
+    @contextlib.contextmanager
+    def _passing_on_warnings(self) -> Iterator[None]:
+        with warnings.catch_warnings(record=True) as caught:
+            yield
+        self._warnings += [str(warning.message) for warning in caught]
+
+    def _status(self) -> Status:
+        assert self._generation is not None
+        engine, streams, told = self._buffer._engine, self._streams, tuple(self._warnings)
+        priorities = engine.sampler.priorities
+        self._warnings.clear()
+        return Status(
+            self._generation,
+            list(streams.positions),
+            streams.rows,
+            streams.missed,
+            streams.mass(),
+            engine.episodes.steps,
+            int(engine.ring.counts.sum()),
+            engine.nbytes,
+            self._buffer.dropped_updates if priorities else 0,
+            priorities.largest_seen if priorities else 1.0,
+            told,
+        )

@@ -1,0 +1,159 @@
+"""One stream's rows, checked where they are made and sent to their shard in blocks."""
+
+import math
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+
+from replay.core.episodes import FINAL, STEP
+from replay.distributed.cluster import import_ray, result_of
+from replay.distributed.layout import Layout
+from replay.distributed.streams import CUT, LARGEST, Block
+
+_LONGEST_WAIT = 60.0  # In the shard, so that the call of a dead writer does not stay for ever.
+_CHECK_SECONDS = 0.5
+_RETRY_SECONDS = 0.1
+
+
+class Writer:
+    """Adds to one stream of a `ShardedReplayBuffer`, whose `writer` method makes it.
+
+    It holds at most two blocks: the one that it fills, and one that is on its way. Pass it to any
+    Ray task or actor. A copy starts empty, and takes over the stream with its first block. It is
+    for one thread at a time.
+    """
+
+    def __init__(
+        self,
+        shard: Any,
+        layout: Layout,
+        number: int,
+        block_size: int,
+        timeout: float | None,
+        limited: bool = True,
+    ) -> None:
+        self._arguments = shard, layout, number, block_size, timeout, limited
+        self._shard, self._block_size, self._limited = shard, block_size, limited
+        self._place, self._timeout = layout.place_of(number), timeout
+        template = layout.template()
+        self._intake, self._fields = template._intake, template._schema.fields
+        self._prioritized = layout.prioritized
+        self._name = secrets.randbits(62) + 1
+        self._sent, self._is_open = 0, False
+        self._in_flight: tuple[Block, Any] | None = None
+        # The client's own writers must let it restore their shard.
+        self._while_waiting: Callable[[], object] = lambda: None
+        self._start_block()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Writer, self._arguments
+
+    def add(
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        terminal: Any,
+        *args: Any,
+        priority: Any = None,
+        episode_end: bool = False,
+    ) -> None:
+        """A buffer's `add`. After a TimeoutError the row is not added, and none is lost."""
+        given = (observation, action, reward, terminal, *args)
+        if priority is not None:
+            given = (*given, priority)
+        values, flags, priority = self._intake.row(given, episode_end)
+        if self._prioritized and isinstance(given[-1], str):
+            priority = LARGEST
+        self._append(values, flags, 0.0 if flags == FINAL else priority)
+
+    def end_episode(self, final_observation: Any) -> None:
+        """A buffer's `end_episode`."""
+        args = self._intake.final_args(final_observation)
+        if self._is_open and final_observation is None:
+            self._append(self._intake._zeros, CUT, 0.0)
+        elif self._is_open:
+            self.add(*args, episode_end=True)
+
+    def flush(self) -> None:
+        """Returns once the shard has stored every row that was added."""
+        deadline = self._deadline()
+        self._send(deadline)
+        self._settle(deadline)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.flush()
+
+    def _append(self, values: list[Any], flags: int, priority: float) -> None:
+        if self._count == self._block_size:
+            self._send(self._deadline())
+        block, row = self._block, self._count
+        for column, value in zip(block.columns, values, strict=True):
+            column[row] = value
+        block.flags[row], block.priorities[row] = flags, priority
+        self._count, self._is_open = row + 1, flags == STEP
+
+    def _start_block(self) -> None:
+        size, self._count = self._block_size, 0
+        self._block = Block(
+            self._place[1],
+            self._name,
+            self._sent,
+            self._is_open,
+            [np.empty((size, *field.shape), field.dtype) for field in self._fields],
+            np.empty(size, np.uint8),
+            np.empty(size),
+        )
+
+    def _send(self, deadline: float) -> None:
+        if not (count := self._count):
+            return
+        self._settle(deadline)
+        full = self._block
+        self._post(
+            full._replace(
+                columns=[column[:count] for column in full.columns],
+                flags=full.flags[:count],
+                priorities=full.priorities[:count],
+            )
+        )
+        self._sent += count
+        self._start_block()
+
+    def _post(self, block: Block) -> None:
+        self._in_flight = block, self._shard.write.remote(block, _LONGEST_WAIT, self._limited)
+
+    def _has_rows(self) -> bool:
+        return bool(self._count or self._in_flight)
+
+    def _settle(self, deadline: float) -> None:
+        """Waits until the block that is on its way is stored, and sends it again if need be."""
+        errors = import_ray().exceptions
+        while self._in_flight is not None:
+            block, reply = self._in_flight
+            try:
+                if result_of(reply, min(max(deadline - time.monotonic(), 0), _CHECK_SECONDS)):
+                    self._in_flight = None
+                    return
+                self._post(block)
+            except errors.GetTimeoutError:
+                pass
+            except errors.RayActorError:
+                time.sleep(_RETRY_SECONDS)
+                self._post(block)
+            self._while_waiting()
+            if time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"Shard {self._place[0]} took no block in {self._timeout:g} s: the rate "
+                    "limiter holds writers back, or the shard is down. No row is lost; try again."
+                )
+
+    def _deadline(self) -> float:
+        return math.inf if self._timeout is None else time.monotonic() + self._timeout
