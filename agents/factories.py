@@ -9,6 +9,8 @@ import gin
 
 from agents import checks
 from agents.config import registry
+from agents.distributed.agent import ApexAgent
+from agents.distributed.runner import ApexRunner
 from agents.dqn_agent import DQNAgent
 from agents.implicit_quantile_agent import ImplicitQuantileAgent
 from agents.offline.runner import OfflineRunner
@@ -21,11 +23,13 @@ AGENTS: dict[str, type[DQNAgent]] = {
     "rainbow": RainbowAgent,
     "quantile": QuantileAgent,
     "implicit_quantile": ImplicitQuantileAgent,
+    "apex": ApexAgent,
 }
 SCHEDULES: dict[str, Callable[..., Runner]] = {
     "continuous_train_and_eval": Runner,
     "continuous_train": TrainRunner,
     "offline": OfflineRunner,
+    "apex": ApexRunner,
 }
 
 
@@ -74,7 +78,7 @@ def create_agent(
 def create_runner(
     base_dir: str | os.PathLike[str], schedule: str = "continuous_train_and_eval"
 ) -> Runner:
-    """Builds a `Runner`, a `TrainRunner` for "continuous_train", or an `OfflineRunner`."""
+    """Builds the runner that `SCHEDULES` has under that name."""
     checks.one_of("create_runner.schedule", schedule, SCHEDULES)
     if registry.is_bound(Runner, "create_agent_fn"):
         return SCHEDULES[schedule](base_dir)

@@ -40,7 +40,7 @@ def load(
             gin.bind_parameter(f"{owner}.storage", "memory")
             gin.bind_parameter(f"{owner}.storage_dir", None)
     settings = {**gin.get_bindings("Runner"), **gin.get_bindings("TrainRunner")}
-    settings |= gin.get_bindings("OfflineRunner")
+    settings |= gin.get_bindings("OfflineRunner") | gin.get_bindings("ApexRunner")
     environment = open_environment(settings.get("create_environment_fn", create_atari_environment))
     agent = settings.get("create_agent_fn", create_agent)(environment, summary_writer=None)
     agent.set_weights(weights)

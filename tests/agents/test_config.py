@@ -10,9 +10,11 @@ from agents.config import files, registry
 from tests.agents import tiny
 
 DIALECT = sorted((tiny.DATA / "gin").glob("*.gin"))
+# The others need data, or Ray, and are tested with those.
+STANDALONE = [n for n in files.shipped_names() if not n.startswith(("offline", "apex"))]
 
 
-@pytest.mark.parametrize("name", [n for n in files.shipped_names() if "offline" not in n])
+@pytest.mark.parametrize("name", STANDALONE)
 def test_each_shipped_file_builds_its_run_and_wastes_no_binding(name, tmp_path, caplog):
     agents.load_gin_configs([name])
     agents.create_runner(tmp_path).close()

@@ -1,0 +1,86 @@
+"""Ape-X's agent: DQN that learns from a sharded buffer, by priority."""
+
+from typing import Any
+
+import gin
+import numpy as np
+import tensorflow as tf
+
+from agents.distributed.priorities import SMALLEST_PRIORITY
+from agents.dqn_agent import DQNAgent
+from agents.learner import Batch
+from replay import WrappedPrioritizedReplayBuffer
+from replay.distributed import ShardedReplayBuffer
+
+_PATIENCE = 0.25  # Seconds after which a learner that is held back sees to its collectors.
+_NOT_FOR_THE_BUFFER = ("use_staging", "device")
+
+
+@gin.configurable
+class ApexAgent(DQNAgent):
+    """Takes `DQNAgent`'s arguments. Its periods count updates, not an environment's steps.
+
+    It has no buffer until `ApexRunner` opens one, so acting and exporting need no Ray.
+    """
+
+    def __init__(self, num_actions: int, **options: Any) -> None:
+        super().__init__(num_actions, **options)
+
+    def open_replay(self, num_writers: int) -> ShardedReplayBuffer:
+        """Starts the shards that gin describes, and stages batches from them."""
+        settings = dict(self._replay_settings)
+        staging = {name: settings.pop(name) for name in _NOT_FOR_THE_BUFFER}
+        memory = ShardedReplayBuffer(
+            **settings, num_writers=num_writers, prioritized=True, timeout=_PATIENCE
+        )
+        self._replay = WrappedPrioritizedReplayBuffer(
+            self.observation_shape, self.stack_size, wrapped_memory=memory, **staging
+        )
+        return memory
+
+    def learn(self) -> bool:
+        """Takes one update. False if the limiter has held it back for a while."""
+        try:
+            batch = self._replay.sample()
+        except TimeoutError:
+            return False
+        self.learn_from(batch)
+        return True
+
+    def observe(self, observation: Any, first: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Moves the state on. Returns the observation as it is stored, and the action values."""
+        if first:
+            self._reset_state()
+        self._record_observation(observation)
+        return self._observation, self._current_values()
+
+    def close(self) -> None:
+        if self._replay is not None:
+            super().close()
+
+    def _build_replay_buffer(self, use_staging: bool) -> None:
+        self._replay_settings = self._replay_arguments(use_staging)
+
+    def _train_step(self) -> None:
+        raise ValueError("ApexAgent learns only from collectors: create_runner.schedule = 'apex'.")
+
+    def _update(self, batch: Batch) -> tf.Tensor:
+        sample_losses = super()._update(batch)
+        errors = error_of_huber(sample_losses.numpy())
+        if not np.isfinite(errors).all():
+            raise FloatingPointError(
+                "Training has diverged: the loss is no longer finite. Lower the learning rate, "
+                "or set max_gradient_norm."
+            )
+        self._replay.update_priorities(batch["keys"], errors + SMALLEST_PRIORITY)
+        return sample_losses
+
+    def _ignored_parameters(self) -> set[str]:
+        exploring = {"epsilon_fn", "epsilon_train", "epsilon_decay_period", "exploration_mode"}
+        entropy = {"entropy_fn", "entropic_index", "alpha"}
+        return {*exploring, *entropy, "min_replay_history", "update_period"}
+
+
+def error_of_huber(losses: np.ndarray) -> np.ndarray:
+    """Returns |e|, given `losses.huber(e)`."""
+    return np.where(losses <= 0.5, np.sqrt(2 * losses), losses + 0.5)

@@ -1,0 +1,112 @@
+"""Ape-X's runner: the usual iterations and checkpoints, with collectors playing for the learner."""
+
+import contextlib
+import functools
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gin
+
+from agents import checks
+from agents.distributed.agent import ApexAgent
+from agents.distributed.collector import Job
+from agents.distributed.crew import Crew, epsilon_ladder
+from agents.runner import Runner
+from replay.distributed import connect
+from replay.distributed.cluster import import_ray
+
+
+@gin.configurable(denylist=["base_dir"])
+class ApexRunner(Runner):
+    """Trains an `ApexAgent`. A training phase lasts until the collectors have played its steps.
+
+    Other arguments are `Runner`'s. docs/distributed.md describes these.
+    """
+
+    def __init__(
+        self,
+        base_dir: str | os.PathLike[str],
+        *arguments: Any,
+        address: str | None = None,
+        num_collectors: int = 2,
+        epsilon_base: float = 0.4,
+        epsilon_exponent: float = 7.0,
+        pull_period: int = 400,
+        publish_period: int = 25,
+        block_size: int = 50,
+        collector_options: dict[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        checks.positive(num_collectors=num_collectors, block_size=block_size)
+        checks.positive(pull_period=pull_period, publish_period=publish_period)
+        checks.fraction(epsilon_base=epsilon_base)
+        checks.at_least(0, epsilon_exponent=epsilon_exponent)
+        import_ray()
+        self._address, self._collector_options = address, collector_options or {}
+        self._epsilons = epsilon_ladder(num_collectors, epsilon_base, epsilon_exponent)
+        self._pull_period, self._publish_period = pull_period, publish_period
+        self._block_size = block_size
+        super().__init__(base_dir, *arguments, **options)
+
+    def _create_players(
+        self,
+        create_environment_fn: Callable[..., Any],
+        create_agent_fn: Callable[..., Any],
+        resources: contextlib.ExitStack,
+    ) -> None:
+        # Ray must outlast the agent's shards, but start only once the settings have passed.
+        connection = resources.enter_context(contextlib.ExitStack())
+        super()._create_players(create_environment_fn, create_agent_fn, resources)
+        if not isinstance(self._agent, ApexAgent):
+            raise ValueError(
+                f"The 'apex' schedule trains an ApexAgent, got {type(self._agent).__name__}. "
+                "Set create_agent.agent_name = 'apex'."
+            )
+        self._makers = import_ray().cloudpickle.dumps((create_environment_fn, create_agent_fn))
+        connection.enter_context(connect(self._address))
+        self._memory = self._agent.open_replay(len(self._epsilons))
+
+    def _ignored_parameters(self) -> set[str]:
+        return super()._ignored_parameters() | {"log_shard_size"}
+
+    def _open_log(self, shard_size: int) -> Any:
+        return None
+
+    @functools.cached_property
+    def _crew(self) -> Crew:
+        """Started on first use, which is after any checkpoint is loaded."""
+        episodes = self._max_steps_per_episode, self._clip_rewards
+        job = Job(gin.config_str(), self._makers, *episodes, self._pull_period, self._block_size)
+        seed = int(self._rng.integers(2**31))
+        crew = Crew(job, self._epsilons, self._memory, self._collector_options, seed)
+        assert self._resources is not None
+        self._resources.callback(crew.close)
+        return crew
+
+    def _run_train_phase(self) -> None:
+        phase = self._progress.current.train
+        earlier = self._progress.training_steps - phase.steps
+        wanted = min(self._training_steps, (self._max_training_steps or math.inf) - earlier)
+        self._agent.eval_mode = False
+        with self._bar("train", self._training_steps, phase.steps) as bar:
+            while phase.steps < wanted:
+                if self._stop.signal_number is not None:
+                    bar.close()
+                    self._exit(self._stop.signal_number)
+                start = time.perf_counter()
+                self._learn_a_while()
+                for report in self._crew.visit(self._agent):
+                    phase.lengths.append(report.length)
+                    phase.returns.append(report.total)
+                    self._unsaved = True
+                    bar.set_postfix_str(f"last return {report.total:g}", refresh=False)
+                    bar.update(report.length)
+                phase.seconds += time.perf_counter() - start
+
+    def _learn_a_while(self) -> None:
+        for _ in range(self._publish_period):
+            if self._stop.signal_number is not None or not self._agent.learn():
+                return
