@@ -176,9 +176,12 @@ class Runner:
         by_episodes = self._evaluation_episodes is not None
         return {"use_legacy_logger", *(["evaluation_steps"] if by_episodes else [])}
 
+    def _unused_bindings(self) -> list[str]:
+        return registry.unused_bindings(self, self._agent)
+
     def _start(self) -> Progress:
         resumed = self._checkpointer.resume()
-        for binding in registry.unused_bindings(self, self._agent):
+        for binding in self._unused_bindings():
             _log.warning("The binding %s has no effect on this run.", binding)
         self._run.write_header(checkpointed=resumed is not None)
         layout.write(self._run.path / layout.CONFIG, gin.operative_config_str().encode())

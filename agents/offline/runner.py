@@ -94,6 +94,10 @@ class OfflineRunner(Runner):
         unused = set() if "soft_opc" in self._scorers else {"return_threshold"}
         return super()._ignored_parameters() | unused | {"replay_save_period", "log_shard_size"}
 
+    def _unused_bindings(self) -> list[str]:
+        # offline.gin shrinks both kinds of buffer, since it cannot know which the agent has.
+        return [name for name in super()._unused_bindings() if ".replay_capacity" not in name]
+
     def _open_log(self, shard_size: int) -> Any:
         return None
 

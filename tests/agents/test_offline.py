@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import sys
 
 import gin
 import gymnasium
@@ -13,6 +14,7 @@ import tensorflow as tf
 import agents
 from agents import cli, console, losses
 from agents.offline.log import ReplayLog
+from agents.offline.runner import OfflineRunner
 from agents.runs.directory import RunDirectory
 from replay import checkpoint, offline
 from replay.offline import shards
@@ -247,6 +249,14 @@ def test_an_offline_run_that_is_stopped_within_an_iteration_resumes_exactly(
     tiny.assert_same_outcome(tmp_path, unbroken)
 
 
+@pytest.mark.parametrize("configs", [["offline_cartpole"], ["rainbow_cartpole", "offline"]])
+def test_the_shipped_configurations_start_without_a_warning(configs, logged, tmp_path, caplog):
+    agents.load_gin_configs(configs, [f"OfflineRunner.data_dir = {str(logged)!r}"])
+    with agents.create_runner(tmp_path) as runner:
+        assert isinstance(runner, OfflineRunner)
+    assert [each for each in caplog.messages if "no effect" in each] == []
+
+
 @pytest.mark.parametrize(
     ("bindings", "message"),
     [
@@ -272,6 +282,7 @@ def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(bindings, message,
 def replay(capsys, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *arguments: None)
     monkeypatch.setattr(console, "_show_plain_messages", lambda: None)
+    monkeypatch.setattr(sys, "path", list(sys.path))
 
     def call(*arguments):
         capsys.readouterr()
@@ -310,6 +321,18 @@ def test_inspect_reads_every_format_and_convert_writes_it_as_any(
             f"episodes{' ' * (3 if to == 'replay' else 5)}"
             in replay("inspect", tmp_path / f"{to} é")[1]
         )
+
+
+def test_collected_records_and_a_collected_checkpoint_are_the_same_dataset(
+    unbroken, replay, tmp_path
+):
+    for name in "steps.tfrecord", "steps":
+        gin.clear_config()
+        flags = "--steps", 80, "--epsilon", 1, "--out", tmp_path / name
+        assert replay("collect", unbroken, *flags)[0] == 0
+    records, saved = (offline.load_dataset(tmp_path / name) for name in ("steps.tfrecord", "steps"))
+    assert steps(records) == steps(saved) and len(steps(saved)) >= 79
+    assert {episode.terminal for episode in records[:-1]} == {True, False}
 
 
 def test_the_commands_explain_bad_input_in_one_line_and_write_nothing(replay, tmp_path):

@@ -146,6 +146,16 @@ def test_tf_agents_records():
     np.testing.assert_array_equal(dataset.observations[:14, 0], expected["observation"])
 
 
+def test_records_that_hold_jpegs_need_to_be_told():
+    path, options = DATA / "tf_agents/jpeg.tfrecord", {"fields": {"observation": "image"}}
+    with pytest.raises(ValueError, match="compress_image"):
+        load_dataset(path, **options)
+    dataset = load_dataset(path, compress_image=True, **options)
+    np.testing.assert_array_equal(
+        dataset.observations, np.load(DATA / "tf_agents/nested.npz")["jpeg"]
+    )
+
+
 @pytest.mark.parametrize(
     "case", ["uniform_partial", "uniform_wrapped", "timeout", "prioritized", "old_py2_uniform"]
 )
@@ -302,6 +312,14 @@ def test_an_hdf5_array_must_be_in_the_file_and_fit_in_memory(flaw, tmp_path):
             file.create_dataset("observations", (12, 2), "f4", external=[(str(other), 0, 96)])
     with pytest.raises(ValueError, match=flaw):
         load_dataset(path)
+
+
+def test_minari_is_not_left_to_follow_a_link(tmp_path):
+    folder = shutil.copytree(DATA / "minari/cartpole/random-v0", tmp_path / "copy")
+    with h5py.File(folder / "data/main_data.hdf5", "a") as file:
+        file["episode_3/infos/more"] = h5py.ExternalLink(str(tmp_path / "other.h5"), "rewards")
+    with pytest.raises(ValueError, match="'episode_3/infos/more' is a link"):
+        load_dataset(folder)
 
 
 def test_minari_is_not_left_to_run_an_environments_code(tmp_path):

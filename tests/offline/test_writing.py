@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from replay.offline import MDPDataset, load_dataset, save_dataset
-from replay.offline.formats import hdf5
+from replay.offline.formats import common, hdf5
 from replay.restore import restore_buffer
 from tests.helpers import DATA, transitions
 from tests.offline.samples import numbered, steps, write_shards
@@ -29,6 +29,18 @@ def test_every_step_comes_back(format, shape, continuous, tmp_path):
     assert [each.terminal for each in found] == [each.terminal for each in dataset]
     assert found.is_action_discrete() != continuous
     assert os.listdir(tmp_path) == ["mes données"]
+
+
+@pytest.mark.parametrize("rows_worth_a_slice", [0, 3, 100])
+@pytest.mark.parametrize("block_bytes", [8, 24, 56, 1000])
+def test_steps_are_placed_alike_in_blocks_of_any_size(
+    block_bytes, rows_worth_a_slice, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(common, "_BYTES_AT_ONCE", block_bytes)
+    monkeypatch.setattr(common, "_ROWS_WORTH_A_SLICE", rows_worth_a_slice)
+    dataset = numbered((4, 2, 2, 3, 9, 5), (True, True, True, False, True, True))
+    save_dataset(dataset, tmp_path / "out", "d3rlpy-1.1")
+    assert steps(load_dataset(tmp_path / "out")) == steps(dataset)
 
 
 @pytest.mark.parametrize("format", FORMATS)

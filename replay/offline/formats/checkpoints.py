@@ -56,8 +56,8 @@ class _Part(NamedTuple):
 
 def read(path: str, options: Options) -> MDPDataset:
     found = shards.find(path, options.suffixes)
-    columns = found[0].saved.columns
-    leaves = [name.removeprefix("observation.") for name in columns if "observation." in name]
+    split = (name.partition(".") for name in found[0].saved.columns)
+    leaves = [leaf for root, _, leaf in split if root == "observation" and leaf]
     chosen = [f"observation.{n}" for n in options.observation_names(path, leaves)] if leaves else []
     wanted = [*(chosen or ["observation"]), "action", "reward"]
     parts = _parts(path, found, list(map(names.column, wanted)), options)

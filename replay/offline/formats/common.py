@@ -3,9 +3,11 @@
 Most files give a row the reward that its action earned. A dataset gives it to the next row.
 """
 
+import functools
 import importlib
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -17,7 +19,8 @@ from replay.offline.dataset import MDPDataset
 from replay.offline.episode import Episode
 from replay.offline.shards import Suffixes
 
-Blocks = Iterable[tuple[int, np.ndarray]]
+_BYTES_AT_ONCE = 1 << 20  # So that a block is still in the cache when it is moved.
+_ROWS_WORTH_A_SLICE = 100
 
 
 class UnfitError(CheckpointMismatchError):
@@ -104,15 +107,29 @@ class Placement:
         self._terminals = terminals[lasts] | (terminals[lasts - 1] & ~ends[lasts - 1] & (lasts > 0))
         self.finals = lasts + np.cumsum(self._extended)
         self.size = len(ends) + int(self._extended.sum())
-        shifts = np.append(0, self.finals - lasts)[:-1]
-        self.targets = np.arange(len(ends)) + np.repeat(shifts, np.diff(lasts, prepend=-1))
+        self.starts = np.append(0, self.finals + 1)[:-1]  # Of each episode, in the dataset.
+
+    @functools.cached_property
+    def targets(self) -> np.ndarray:
+        """The place of each of the file's rows."""
+        kept = np.ones(self.size, bool)
+        kept[self.finals[self._extended]] = False
+        return np.flatnonzero(kept)
 
     def column(self, rows: Any) -> np.ndarray:
         """The rows of an array, or of an HDF5 dataset, in their places. New rows are zeros."""
         out = np.zeros((self.size, *rows.shape[1:]), rows.dtype)
-        step = max(1, (1 << 20) // max(1, out[:1].nbytes))
-        for start in range(0, len(self.targets), step):
-            put(out, self.targets[start : start + step], rows[start : start + step])
+        step = max(1, _BYTES_AT_ONCE // max(1, out[:1].nbytes))
+        gaps = self.lasts[self._extended] + 1  # A new row goes before each of these.
+        for start in range(0, len(rows), step):
+            block = rows[start : start + step]
+            shift, later = np.searchsorted(gaps, [start + 1, start + len(block)]).tolist()
+            if (later - shift) * _ROWS_WORTH_A_SLICE > len(block):
+                put(out, self.targets[start : start + step], block)
+                continue
+            edges = [0, *(gaps[shift:later] - start).tolist(), len(block)]
+            for offset, (low, high) in enumerate(itertools.pairwise(edges), start + shift):
+                out[offset + low : offset + high] = block[low:high]
         return out
 
     def dataset(
@@ -129,7 +146,7 @@ class Placement:
             raise UnfitError(f"{path} has rewards of shape {rewards.shape[1:]}, not scalars.")
         earned = rewards.reshape(-1)
         trailing, arrivals = earned[self.finals], np.roll(earned, 1)
-        arrivals[(self.finals + 1) % max(1, self.size)] = 0
+        arrivals[self.starts] = 0
         terminals, ends = np.zeros((2, self.size), bool)
         terminals[self.finals], ends[self.finals] = self._terminals, True
         columns = observations, actions, arrivals, terminals, ends

@@ -28,12 +28,26 @@ class Members:
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise ValueError(f"it has no {name!r}")
-        if self._file.id.links.get_info(name.encode()).type != self._h5py.h5l.TYPE_HARD:
-            raise ValueError(f"{name!r} is a link")
-        member = self._h5py.h5d.open(self._file.id, name.encode())
+        member = self._open(name.encode(), self._file.id.links.get_info(name.encode()).type)
+        if not isinstance(member, self._h5py.h5d.DatasetID):
+            raise ValueError(f"{name!r} is not an array")
+        return member
+
+    def check_all(self) -> None:
+        links: list[tuple[bytes, int]] = []
+        self._file.id.links.visit(lambda name, info: links.append((name, info.type)), info=True)
+        for link in links:
+            self._open(*link)
+
+    def _open(self, name: bytes, link_type: int) -> Any:
+        if link_type != self._h5py.h5l.TYPE_HARD:
+            raise ValueError(f"{name.decode()!r} is a link")
+        member = self._h5py.h5o.open(self._file.id, name)
+        if not isinstance(member, self._h5py.h5d.DatasetID):
+            return member
         settings = member.get_create_plist()
         if settings.get_external_count() or settings.get_layout() == self._h5py.h5d.VIRTUAL:
-            raise ValueError(f"{name!r} is kept in another file")
+            raise ValueError(f"{name.decode()!r} is kept in another file")
         self._bytes += member.get_space().get_simple_extent_npoints() * member.get_type().get_size()
         self._options.require_room(self._path, self._bytes)
         return member
@@ -103,7 +117,7 @@ def _read_episodes(members: Members, path: str, options: Options) -> MDPDataset:
     terminals, ends = np.zeros((2, lasts[-1] + 1), bool)
     terminals[lasts], ends[lasts] = terminated, True
     placement = Placement(terminals, ends)
-    starts = placement.targets[lasts + 1 - lengths].tolist()
+    starts = placement.starts.tolist()
 
     def column(pattern: str) -> np.ndarray:
         first = members.lazy(pattern.format(0))

@@ -83,13 +83,7 @@ def _check(folder: Path, path: str, options: Options) -> None:
         if not os.path.isfile(main := os.fspath(folder / _MAIN)):
             raise ValueError(f"it has no {_MAIN}")
         with reading(main), common.from_extra("h5py").File(main, "r") as file:
-            members = Members(file, path, options)
-            links: list[str] = []
-            file.visit_links(links.append)
-            for name in links:
-                hard = type(file.get(name, getlink=True)).__name__ == "HardLink"
-                if not hard or file.get(name, getclass=True).__name__ == "Dataset":
-                    members[name]
+            Members(file, path, options).check_all()
 
 
 def _items(space: Any) -> int:

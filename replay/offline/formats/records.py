@@ -23,8 +23,7 @@ def read(path: str, options: Options) -> MDPDataset:
             size += sum(column.nbytes for column in blocks[-1])
             options.require_room(path, size)
     except OSError as error:
-        hint = " If it holds JPEGs, set compress_image." if "match its spec" in str(error) else ""
-        raise UnfitError(f"{error}{hint}") from None
+        raise UnfitError(str(error)) from None
     if not blocks:
         raise UnfitError(f"{path} holds no records.")
     kinds, next_kinds, discounts, *rows, gaps = map(np.concatenate, zip(*blocks, strict=True))
