@@ -97,19 +97,21 @@ class Learner:
                 destination.assign(source)
 
 
-def compiled(function: Callable[..., Any], jit_compile: bool) -> Callable[..., Any]:
-    """Like `tf.function`, for tensors whose shapes never change.
+def compiled(function: Callable[..., tf.Tensor], jit_compile: bool) -> Callable[..., tf.Tensor]:
+    """Like `tf.function`, for a function from tensors to one tensor.
 
-    Looking up the trace for each call would take as long as a small network's update.
+    Matching arguments to a trace's signature takes longer than a small network does, so traces
+    are found by shape and dtype alone, and called below that layer.
     """
     traced = tf.function(function, jit_compile=jit_compile, autograph=False)
-    concrete = None
+    traces: dict[Any, Any] = {}
 
-    def call(*tensors: tf.Tensor) -> Any:
-        nonlocal concrete
-        if concrete is None:
-            concrete = traced.get_concrete_function(*tensors)
-        return concrete(*tensors)
+    def call(*values: Any) -> tf.Tensor:
+        tensors = [v if isinstance(v, tf.Tensor) else tf.convert_to_tensor(v) for v in values]
+        key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
+        if (trace := traces.get(key)) is None:
+            trace = traces[key] = traced.get_concrete_function(*tensors)
+        return trace._call_flat(tensors, trace.captured_inputs)
 
     return call
 

@@ -23,10 +23,9 @@ class Task(NamedTuple):
     name: str
     batch_size: int
     steps: int  # In one round.
-    xla: bool  # As in the shipped configurations.
 
 
-TASKS = Task("CartPole", 128, 1000, True), Task("Pong", 32, 120, False)
+TASKS = Task("CartPole", 128, 1000), Task("Pong", 32, 120)
 
 # The state of a worker process.
 _advance: Callable[[int], Any]
@@ -54,6 +53,21 @@ def _play(agent: Any, env: Any) -> Iterator[None]:
             yield
 
 
+def _unpadded_torso() -> Any:
+    """Stable-Baselines3's convolutions. `NatureNetwork` pads them, and so has 2.4x the weights."""
+    from keras import Sequential, layers
+
+    import agents
+
+    class Unpadded(agents.Torso):
+        def encode(self, states: Any) -> Any:
+            shapes = (32, 8, 4), (64, 4, 2), (64, 3, 1)
+            convolutions = (layers.Conv2D(*shape, activation="relu") for shape in shapes)
+            return Sequential([layers.Rescaling(1 / 255), *convolutions, layers.Flatten()])(states)
+
+    return Unpadded
+
+
 def ours(task: Task) -> Callable[[int], Any]:
     import gin
 
@@ -61,7 +75,7 @@ def ours(task: Task) -> Callable[[int], Any]:
 
     options: dict[str, Any] = {}
     if task.name == "Pong":
-        env = agents.create_atari_environment("Pong")
+        env, options["network"] = agents.create_atari_environment("Pong"), _unpadded_torso()
     else:
         env = agents.create_gym_environment("CartPole-v1", keep_time_limit=True)
         options = {"observation_shape": (4,), "observation_dtype": "float32", "stack_size": 1}
@@ -76,7 +90,7 @@ def ours(task: Task) -> Callable[[int], Any]:
         epsilon_fn=agents.identity_epsilon,
         epsilon_train=EPSILON,
         optimizer=agents.AdamOptimizer(1e-4, max_gradient_norm=10),
-        jit_compile=task.xla,
+        jit_compile=True,
         **options,
     )
     owners = agent, agent._replay, agent, agent, env
