@@ -26,12 +26,16 @@ class ApexAgent(DQNAgent):
     def __init__(self, num_actions: int, **options: Any) -> None:
         super().__init__(num_actions, **options)
 
-    def open_replay(self, num_writers: int) -> ShardedReplayBuffer:
+    def open_replay(self, num_writers: int, address: str | None) -> ShardedReplayBuffer:
         """Starts the shards that gin describes, and stages batches from them."""
         settings = dict(self._replay_settings)
         staging = {name: settings.pop(name) for name in _NOT_FOR_THE_BUFFER}
         memory = ShardedReplayBuffer(
-            **settings, num_writers=num_writers, prioritized=True, timeout=_PATIENCE
+            **settings,
+            num_writers=num_writers,
+            prioritized=True,
+            timeout=_PATIENCE,
+            address=address,
         )
         self._replay = WrappedPrioritizedReplayBuffer(
             self.observation_shape, self.stack_size, wrapped_memory=memory, **staging

@@ -17,7 +17,9 @@ class PrioritizingWriter:
     A small buffer, whose observations are the action values, works out the windows.
     """
 
-    def __init__(self, writer: Any, num_actions: int, horizon: int, gamma: float, size: int):
+    def __init__(
+        self, writer: Any, num_actions: int, horizon: int, gamma: float, size: int
+    ) -> None:
         self._writer, self._size = writer, size + horizon
         self._values = OutOfGraphReplayBuffer(
             (num_actions,),

@@ -15,7 +15,6 @@ from agents.distributed.agent import ApexAgent
 from agents.distributed.collector import Job
 from agents.distributed.crew import Crew, epsilon_ladder
 from agents.runner import Runner
-from replay.distributed import connect
 from replay.distributed.cluster import import_ray
 
 
@@ -57,8 +56,6 @@ class ApexRunner(Runner):
         create_agent_fn: Callable[..., Any],
         resources: contextlib.ExitStack,
     ) -> None:
-        # Ray must outlast the agent's shards, but start only once the settings have passed.
-        connection = resources.enter_context(contextlib.ExitStack())
         super()._create_players(create_environment_fn, create_agent_fn, resources)
         if not isinstance(self._agent, ApexAgent):
             raise ValueError(
@@ -66,8 +63,7 @@ class ApexRunner(Runner):
                 "Set create_agent.agent_name = 'apex'."
             )
         self._makers = import_ray().cloudpickle.dumps((create_environment_fn, create_agent_fn))
-        connection.enter_context(connect(self._address))
-        self._memory = self._agent.open_replay(len(self._epsilons))
+        self._memory = self._agent.open_replay(len(self._epsilons), self._address)
 
     def _ignored_parameters(self) -> set[str]:
         return super()._ignored_parameters() | {"log_shard_size"}

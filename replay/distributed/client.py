@@ -24,21 +24,20 @@ from replay.distributed.cluster import connect
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import Layout
 from replay.distributed.limiter import RateLimiter, not_negative
+from replay.distributed.priorities import Prioritizing
 from replay.distributed.writer import Writer
 from replay.staging import Request
 
 _BLOCK_SIZE = 64
-_MOST_UPDATES_HELD = 8
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 _NOT_PASSED_ON = frozenset(
     {"self", "replay_capacity", "num_shards", "num_writers", "prioritized", "limiter"}
-    | {"timeout", "max_staleness", "actor_options"}
+    | {"timeout", "max_staleness", "actor_options", "address"}
 )
-_connections: list[contextlib.ExitStack] = []  # One that a buffer made lasts until exit.
 
 
 @gin.configurable(denylist=arguments.SET_BY_THE_AGENT)
-class ShardedReplayBuffer:
+class ShardedReplayBuffer(Prioritizing):
     """`num_shards` ordinary buffers on Ray, which `num_writers` streams fill.
 
     It takes a local buffer's arguments, and these:
@@ -50,6 +49,7 @@ class ShardedReplayBuffer:
         limiter: When sampling or writing must wait. By default, only for the first row.
         timeout: Seconds that sampling waits before it raises TimeoutError. None is for ever.
         max_staleness: Seconds after which the shards are asked for their masses before a draw.
+        address: Goes to `connect`.
         actor_options: Ray's options for each shard, such as `resources`.
     """
 
@@ -68,6 +68,7 @@ class ShardedReplayBuffer:
         limiter: RateLimiter | None = None,
         timeout: float | None = 60.0,
         max_staleness: float = 0.1,
+        address: str | None = None,
         actor_options: dict[str, Any] | None = None,
         alpha: float = 1.0,
         beta: float = 0.5,
@@ -113,8 +114,9 @@ class ShardedReplayBuffer:
         self._lock = threading.RLock()
         self._own_writers: dict[int, Writer] = {}
         self._closed = False
-        _connections.append(connect())
-        self._fleet = Fleet(self._layout, limiter, actor_options or {})
+        with connect(address) as connection:
+            self._fleet = Fleet(self._layout, limiter, actor_options or {})
+            self._connection = connection.pop_all()
 
     # Writing.
 
@@ -208,71 +210,6 @@ class ShardedReplayBuffer:
             return reason
         return None if fleet.masses().any() else "no shard that is up has a step to draw"
 
-    # Priorities.
-
-    @property
-    def alpha(self) -> float:
-        return self._template.alpha
-
-    @property
-    def beta(self) -> float:
-        """The exponent of `weights`. Assign to it to anneal it."""
-        return self._beta
-
-    @beta.setter
-    def beta(self, beta: float) -> None:
-        self._beta = not_negative("beta", beta)
-
-    def update_priorities(self, keys: Any, priorities: Any) -> None:
-        """A local buffer's `update_priorities`. They travel with the next message to each shard."""
-        keys = np.asarray(keys)
-        if keys.dtype != np.int64 and keys.size:
-            raise TypeError(f"keys must be the int64 'keys' of a batch, got dtype {keys.dtype}.")
-        values = self._checked(priorities, keys.shape)
-        keys = keys.astype(np.int64).reshape(-1)
-        values = values[keys >= 0]
-        own, shards, generations = self._layout.local_keys(keys[keys >= 0])
-        with self._lock:
-            fleet = self._open_fleet()
-            fleet.dropped_updates += len(own)
-            for shard, link in enumerate(fleet.links):
-                wanted = (shards == shard) & (generations == link.status.generation)
-                if link.opening is None and wanted.any():
-                    link.updates.append((own[wanted], values[wanted]))
-                    fleet.dropped_updates -= len(link.updates[-1][0])
-            if any(len(link.updates) >= _MOST_UPDATES_HELD for link in fleet.links):
-                fleet.exchange()
-
-    def set_priority(self, indices: np.ndarray, priorities: Any) -> None:
-        """Sets raw priorities by slot, whichever rows are there now."""
-        values = self._checked(priorities, np.shape(indices))
-        self._by_slot("set_priority", indices, values)
-
-    def get_priority(self, indices: np.ndarray) -> np.ndarray:
-        """The raw priorities of slots, as float32."""
-        self._checked([], (0,))
-        result = np.empty(np.size(indices), np.float32)
-        for places, values in self._by_slot("get_priority", indices):
-            result[places] = values
-        return result.reshape(np.shape(indices))
-
-    def _checked(self, priorities: Any, shape: tuple[int, ...]) -> np.ndarray:
-        if not self._layout.prioritized:
-            raise TypeError("This buffer has no priorities. Build it with prioritized=True.")
-        return self._template._priorities.check_many(priorities, shape)
-
-    def _by_slot(self, method: str, indices: Any, *values: np.ndarray) -> list[tuple[Any, Any]]:
-        """Calls a method on each shard. Returns which of `indices` were its, and its result."""
-        slots, firsts = np.ravel(indices), self._layout.first_slots()
-        if slots.dtype.kind not in "iu" or np.any((slots < 0) | (slots >= firsts[-1])):
-            raise IndexError(f"Indices must be whole numbers in [0, {firsts[-1]}), got {indices}.")
-        shards, calls = np.searchsorted(firsts, slots, "right") - 1, {}
-        for shard in np.unique(shards).tolist():
-            own = (slots[shards == shard] - firsts[shard]).astype(np.int32)
-            calls[shard] = ("by_slot", method, own, *(each[shards == shard] for each in values))
-        with self._flushed() as fleet:
-            return [(shards == shard, result) for shard, result in fleet.call_each(calls).items()]
-
     # Sizes and counts, for which the shards are asked.
 
     def __len__(self) -> int:
@@ -320,11 +257,12 @@ class ShardedReplayBuffer:
             self._own_writers.clear()
 
     def close(self) -> None:
-        """Ends the shards."""
+        """Ends the shards, and any local Ray that nothing else has asked for."""
         with self._lock:
             if not self._closed:
                 self._closed = True
-                self._fleet.close()
+                with self._connection:
+                    self._fleet.close()
 
     def __enter__(self) -> Self:
         return self

@@ -13,6 +13,9 @@ from unittest import mock
 
 _NO_CLUSTERS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, it holds on Linux too.
 
+_connection = contextlib.ExitStack()  # Empty unless `connect` made the connection.
+_users: set[contextlib.ExitStack] = set()
+
 
 def import_ray() -> Any:
     try:
@@ -25,24 +28,38 @@ def import_ray() -> Any:
 def connect(address: str | None = None) -> contextlib.ExitStack:
     """Joins the Ray cluster at `address`, or without one starts a local Ray on loopback.
 
-    Closing the result, or leaving it as a `with` block, disconnects. If this process is connected
-    already, it stays as it is.
+    A process that is connected already stays as it is. Close the result, or use it in `with`: a
+    connection that was made here ends with the last of its users.
     """
     host = None if address is None else _host_of(address)
-    ray, connection = import_ray(), contextlib.ExitStack()
-    if ray.is_initialized():
-        return connection
+    ray, user = import_ray(), contextlib.ExitStack()
+    if not ray.is_initialized():
+        _start(ray, address, host)
+    _users.add(user)
+    user.callback(_leave, user)
+    return user
+
+
+def _start(ray: Any, address: str | None, host: str | None) -> None:
+    _users.clear()
+    _connection.close()  # In case the caller has shut Ray down behind our back.
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-    with connection, _keeping_the_sigterm_handler():
+    with contextlib.ExitStack() as undo, _keeping_the_sigterm_handler():
         if host is None or _is_loopback(host):
-            connection.enter_context(loopback_only())
-        connection.callback(ray.shutdown)
+            undo.enter_context(loopback_only())
+        undo.callback(ray.shutdown)
         if host is None:
             # On finding a TPU, Ray would ask the cloud's metadata service for its type.
             ray.init("local", include_dashboard=False, resources={"TPU": 0}, **quiet)
         else:
             ray.init(address, **quiet)
-        return connection.pop_all()
+        _connection.push(undo.pop_all())
+
+
+def _leave(user: contextlib.ExitStack) -> None:
+    _users.discard(user)
+    if not _users:
+        _connection.close()
 
 
 @contextlib.contextmanager

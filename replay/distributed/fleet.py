@@ -172,8 +172,7 @@ class Fleet:
         lost, lead = link.status.rows - status.rows, self.limiter._lead(self.rows, self.samples)
         self.samples = max(self.limiter._lead(self.rows - lost, lead), 0.0)  # The same lead.
         self.lost_rows += lost
-        origin = next((s for s in link.sources if s.rows == status.rows), None)
-        how = f"from checkpoint {origin.suffix}" if origin else "empty, for want of a checkpoint"
+        how = f"from checkpoint {status.origin}" if status.origin else "with no checkpoint"
         _log.warning("Shard %d is back %s. It lost %d rows.", shard, how, lost)
 
     def _note(self, shard: int, status: Status) -> None:

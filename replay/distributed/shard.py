@@ -36,6 +36,7 @@ class Status(NamedTuple):
     nbytes: int = 0
     dropped_updates: int = 0
     largest_priority: float = 1.0
+    origin: str | None = None  # The checkpoint that the shard was opened with.
     warnings: tuple[str, ...] = ()
 
 
@@ -60,6 +61,7 @@ class Shard:
         self._changed = threading.Condition()  # Its lock guards all that follows.
         self._buffer: Any = None
         self._generation: int | None = None
+        self._origin: str | None = None
         self._allowance = 0.0
         self._queue: collections.deque[object] = collections.deque()  # Writers take turns.
         self._warnings: list[str] = []
@@ -121,6 +123,9 @@ class Shard:
         try:
             batch = getattr(buffer, method)(count, *length)
         except (RuntimeError, ValueError):
+            strict = method == "sample_transition_batch"
+            if self._streams.mass() and (not strict or self._has_strictly_valid_mass()):
+                raise
             return None
         if isinstance(batch, tuple):
             return dict(zip(buffer._tuple_names, batch, strict=True))
@@ -150,10 +155,17 @@ class Shard:
     def _close(self) -> None:
         self._buffer.close()
 
+    def _has_strictly_valid_mass(self) -> bool:
+        engine = self._buffer._engine
+        valid = self._buffer._strictly_valid(np.arange(engine.ring.capacity))
+        priorities = engine.sampler.priorities
+        return bool((valid if priorities is None else priorities.raw[valid]).any())
+
     def _restore(self, sources: list[Source]) -> int:
         for source in sources:
             try:
                 self._buffer.load(source.folder, source.suffix)
+                self._origin = source.suffix
                 return source.rows
             except (OSError, DamagedCheckpointError, CheckpointMismatchError) as error:
                 self._warnings.append(f"Skipping checkpoint {source.suffix}. {error}")
@@ -181,5 +193,6 @@ class Shard:
             engine.nbytes,
             self._buffer.dropped_updates if priorities else 0,
             priorities.largest_seen if priorities else 1.0,
+            self._origin,
             told,
         )

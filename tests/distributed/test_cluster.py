@@ -1,0 +1,59 @@
+"""Joining a cluster of two nodes by its address, and losing one of them."""
+
+import pytest
+
+from replay.distributed import cluster, connect
+from tests.distributed.helpers import (
+    PATIENCE,
+    assert_windows_are_whole,
+    play,
+    sharded,
+    steps_of,
+    wait_until,
+)
+
+
+@pytest.fixture
+def two_nodes(confined):
+    with cluster.loopback_only():
+        from ray.cluster_utils import Cluster
+
+        nodes = Cluster(shutdown_at_exit=False)
+        try:
+            for _ in range(2):
+                nodes.add_node(include_dashboard=False, resources={"replay": 2, "TPU": 0})
+            yield nodes
+        finally:
+            nodes.shutdown()
+
+
+def test_shards_spread_over_two_nodes_and_outlive_one(two_nodes, tmp_path, caplog):
+    import ray
+
+    def nodes_of(buffer):
+        def node(_):
+            return ray.get_runtime_context().get_node_id()
+
+        return ray.get([link.actor.__ray_call__.remote(node) for link in buffer._fleet.links])
+
+    options = {"num_shards": 2, "actor_options": {"resources": {"replay": 1}}}
+    with connect(two_nodes.address), sharded(replay_capacity=200, **options) as buffer:
+        (second,) = two_nodes.worker_nodes
+        assert set(nodes_of(buffer)) == {two_nodes.head_node.node_id, second.node_id}
+        doomed = nodes_of(buffer).index(second.node_id)
+        writers = [buffer.writer(stream, timeout=PATIENCE) for stream in range(2)]
+        for name, writer in enumerate(writers, 1):
+            play(writer, name, range(1, 11), 10).flush()
+        buffer.save(tmp_path, 0)
+        play(writers[doomed], doomed + 1, range(11, 15), 14).flush()
+        assert len(buffer) == 24
+
+        two_nodes.remove_node(second)
+        wait_until(lambda: assert_windows_are_whole(buffer.sample()) or buffer.lost_rows)
+        assert f"Shard {doomed} is back from checkpoint 0. It lost 4 rows." in caplog.text
+        assert nodes_of(buffer) == [two_nodes.head_node.node_id] * 2
+        play(writers[doomed], doomed + 1, [15], 15).flush()
+        assert len(buffer) == 21
+        saved = {(name, number) for name in (1, 2) for number in range(1, 11)}
+        assert set(steps_of(buffer.sample(1000))) == saved | {(doomed + 1, 15)}
+    assert not ray.is_initialized()
