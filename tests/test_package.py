@@ -1,5 +1,6 @@
 """The wheel, and what the package needs at import."""
 
+import ast
 import importlib.util
 import re
 import shutil
@@ -66,14 +67,34 @@ def test_the_numpy_side_works_where_tensorflow_is_not_installed(tmp_path):
     assert run_python(code, tmp_path) == "448\n"
 
 
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [("replay", "agents"), ("replay/core", r"gin|tensorflow|keras|replay(?!\.core)")],
-)
-def test_imports_point_inwards(folder, forbidden):
-    pattern = re.compile(rf"^\s*(?:from|import) (?:{forbidden})\b", re.MULTILINE)
-    sources = (ROOT / folder).rglob("*.py")
-    assert [path for path in sources if pattern.search(path.read_text(encoding="utf-8"))] == []
+def imports():
+    """Each source file's dotted name with each dotted name that it imports, anywhere in it."""
+    for path in (*ROOT.glob("replay/**/*.py"), *ROOT.glob("agents/**/*.py")):
+        source = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                assert not getattr(node, "level", 0), f"{source} has a relative import"
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from ((source, prefix + name.name) for name in node.names)
+
+
+def layer(name):
+    front_doors = "keyed", "frame_memory", "drivers", "offline", "distributed"
+    package, module, *_ = *name.split("."), None
+    if package != "replay":
+        return 3 if package == "agents" else 0
+    return 0 if module == "core" else 2 if module in front_doors else 1
+
+
+def test_imports_point_from_agents_to_front_doors_to_the_main_api_to_the_core():
+    assert [pair for pair in imports() if layer(pair[0]) < layer(pair[1])] == []
+
+
+def test_the_core_needs_no_framework_and_only_the_distributed_packages_need_ray():
+    packages = {(source, name.split(".")[0]) for source, name in imports()}
+    of_core = {package for source, package in packages if source.startswith("replay.core.")}
+    assert of_core - sys.stdlib_module_names == {"llvmlite", "numba", "numpy", "psutil", "replay"}
+    assert {source.split(".")[1] for source, name in packages if name == "ray"} == {"distributed"}
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not a dependency")
