@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay.core.jit import brief, kernel, prepared
+from replay.core.jit import brief, kernel, prefetch, prepared
 from replay.core.priorities import Priorities
 from replay.core.ring import Ring, slots_in_order
 
@@ -195,10 +195,12 @@ def _describe(
     raw: np.ndarray,
     ratios: np.ndarray,
 ) -> None:
-    for i, slot in enumerate(slots):
-        raw[i] = priorities[slot] if slot >= 0 else 0
+    for slot in slots:
+        prefetch(np.int64(priorities.ctypes.data) + 8 * slot)
     for i in range(len(ratios)):
         ratios[i] = masses[slots[i * (len(slots) // len(ratios))]]
     smallest = ratios.min()
     for i, mass in enumerate(ratios):  # Only a caller's own choice of slots can have no mass.
         ratios[i] = smallest / mass if mass else 1
+    for i, slot in enumerate(slots):
+        raw[i] = priorities[slot] if slot >= 0 else 0

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.jit import kernel
+from replay.core.jit import kernel, prefetch
 
 
 class Tree:
@@ -72,17 +72,20 @@ def _set_many(heap: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
     for i, leaf in enumerate(leaves):
         heap[width + leaf] = values[i]
     height = 1
-    while width >> height:
+    while width >> height > len(leaves):
         for leaf in leaves:
             node = np.uint64((width + leaf) >> height)
             heap[node] = heap[node + node] + heap[node + node + np.uint64(1)]
         height += 1
+    # The levels above have fewer nodes than there are leaves to follow.
+    for parent in range((2 * width >> height) - 1, 0, -1):
+        heap[parent] = heap[2 * parent] + heap[2 * parent + 1]
 
 
 @kernel
 def _find(heap: np.ndarray, targets: np.ndarray, stratified: bool, nodes: np.ndarray) -> None:
     # The whole batch descends a level at a time, without branches, so that cache misses overlap.
-    width = len(heap) // 2
+    width, start = len(heap) // 2, np.int64(heap.ctypes.data)
     for i, fraction in enumerate(targets):
         nodes[i] = 1
         targets[i] = ((i + fraction) / len(targets) if stratified else fraction) * heap[1]
@@ -94,7 +97,8 @@ def _find(heap: np.ndarray, targets: np.ndarray, stratified: bool, nodes: np.nda
             # Rounding can leave a target beyond the mass below it: an empty side is never taken.
             go_right = (targets[i] >= left) & (right > 0)
             targets[i] -= left * go_right
-            nodes[i] = 2 * nodes[i] + go_right
+            nodes[i] = node = 2 * nodes[i] + go_right
+            prefetch(start + 16 * node if node < width else start)
         level *= 2
     for i in range(len(nodes)):
         nodes[i] -= width
