@@ -93,19 +93,19 @@ class Recipe(NamedTuple):
 class Batch:
     """A batch whose rows are chosen. Its stored values arrive when `fill` has run."""
 
-    __slots__ = ("_lock", "_space", "arrays", "filled", "helper", "windows")
+    __slots__ = ("_helper", "_lock", "_space", "arrays", "filled", "windows")
 
     def __init__(self, arrays: Arrays, space: "_Workspace", helper: Helper | None) -> None:
-        self.arrays, self.windows, self.filled, self.helper = arrays, space.windows, False, helper
-        self._space, self._lock = space, threading.Lock()
+        self.arrays, self.windows, self.filled = arrays, space.windows, False
+        self._space, self._helper, self._lock = space, helper, threading.Lock()
 
     def fill(self) -> Arrays:
         """Moves the bytes, once. Any thread may call it, and waits while another one is at it."""
         with self._lock:
             if not self.filled:
                 gather = self._space.gather
-                if gather.halves and self.helper:
-                    self.helper.run(self._fill_half)
+                if gather.halves and self._helper:
+                    self._helper.run(self._fill_half)
                 else:
                     gather.run()
                 self.filled = True

@@ -160,7 +160,6 @@ class Engine:
 
     def pin(self, batch: Batch) -> None:
         """Lets `batch` be filled later, on any thread, with what its rows hold now."""
-        batch.helper = None  # The other core is the learner's.
         self._pinned.append((self.clock + self.ring.writes_before_loss(batch.windows.grids), batch))
         self._fill_pinned(self.clock)
 

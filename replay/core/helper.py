@@ -18,11 +18,11 @@ class Helper:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Once | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._may_start = _cores() > 1
+        self._unstarted = threading.Lock()  # Taken once, for good.
 
     def run(self, half: Callable[[int], None]) -> None:
         """Calls `half(0)` and `half(1)`, side by side where that is possible."""
-        if self._may_start:
+        if self._unstarted.acquire(blocking=False) and _cores() > 1:
             self._start()
         job = _Once(half)
         if self._thread and self._thread.is_alive():  # A fork leaves it behind.
@@ -31,7 +31,6 @@ class Helper:
         job.run()
 
     def _start(self) -> None:
-        self._may_start = False
         thread = threading.Thread(None, _work, "replay-gather", (self._jobs,), daemon=True)
         with contextlib.suppress(RuntimeError):  # Python is exiting, or has no thread to spare.
             thread.start()
@@ -39,7 +38,7 @@ class Helper:
             weakref.finalize(self, self._jobs.put, None)
 
     def close(self) -> None:
-        self._may_start = False
+        self._unstarted.acquire(blocking=False)
         if self._thread:
             self._jobs.put(None)
             self._thread.join()
