@@ -1,4 +1,4 @@
-"""A collector: the Ray task that plays episodes with the learner's weights, and writes them."""
+"""A collector: the Ray actor that plays episodes with the learner's weights, and writes them."""
 
 import contextlib
 import time
@@ -36,7 +36,7 @@ class Collector:
         rows = PrioritizingWriter(
             writer, agent.num_actions, agent.update_horizon, agent.gamma, job.block_size
         )
-        player, puller = Player(agent, rows, epsilon, rng), _Puller(agent, board, job.pull_period)
+        player, puller = Player(agent, rows, epsilon, rng), Puller(agent, board, job.pull_period)
         puller.wait_for_weights()
         while True:
             limits = int(rng.integers(2**31)), job.max_steps_per_episode, job.clip_rewards
@@ -73,7 +73,7 @@ class Player:
         return action
 
 
-class _Puller:
+class Puller:
     """Fetches the learner's weights every `period` steps, if there are newer ones."""
 
     def __init__(self, agent: Any, board: Any, period: int) -> None:

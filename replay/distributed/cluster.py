@@ -12,6 +12,10 @@ from typing import Any
 from unittest import mock
 
 _NO_CLUSTERS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, it holds on Linux too.
+LOCAL_CONFIG = {
+    "worker_niceness": 0,  # By default shards yield to any other process, and the learner waits.
+    "free_objects_period_milliseconds": 0,  # So the next batch reuses pages instead of faulting.
+}
 
 _connection = contextlib.ExitStack()  # Empty unless `connect` made the connection.
 _users: set[contextlib.ExitStack] = set()
@@ -50,7 +54,8 @@ def _start(ray: Any, address: str | None, host: str | None) -> None:
         undo.callback(ray.shutdown)
         if host is None:
             # On finding a TPU, Ray would ask the cloud's metadata service for its type.
-            ray.init("local", include_dashboard=False, resources={"TPU": 0}, **quiet)
+            own = {"resources": {"TPU": 0}, "_system_config": dict(LOCAL_CONFIG)}
+            ray.init("local", include_dashboard=False, **own, **quiet)
         else:
             ray.init(address, **quiet)
         _connection.push(undo.pop_all())

@@ -1,8 +1,9 @@
 """Ape-X on a real local Ray."""
 
-import logging
 import os
+import re
 import signal
+import sys
 import time
 
 import gin
@@ -12,7 +13,10 @@ import pytest
 import tensorflow as tf
 
 import agents
-from agents import trained
+from agents import cli, losses, trained
+from agents.distributed.agent import error_of_huber
+from agents.distributed.board import Board, Weights
+from agents.distributed.collector import Player, Puller
 from agents.runs.directory import RunDirectory
 from replay import WrappedPrioritizedReplayBuffer
 from replay.distributed import connect
@@ -41,7 +45,9 @@ RateLimiter.slack = 64.0
 @pytest.fixture(scope="module", autouse=True)
 def ray(confined):
     with connect():
-        yield
+        import ray
+
+        yield ray
 
 
 def runner(directory, *bindings):
@@ -50,68 +56,88 @@ def runner(directory, *bindings):
     return agents.create_runner(directory)
 
 
-def test_a_run_outlives_a_collector_and_a_shard_and_resumes_after_a_signal(tmp_path, caplog):
-    caplog.set_level(logging.INFO)
+def test_a_run_resumes_outlives_a_collector_and_a_shard_and_stops_at_a_signal(tmp_path, caplog):
     directory = tmp_path / "mon essai é"
-    first = runner(directory, "Runner.num_iterations = 1000")
-    memory, crew, visit = first._memory, first._crew, first._crew.visit
-    seen = {}
+    first = runner(directory, "Runner.num_iterations = 1", "Runner.training_steps = 0")
+    for step in range(60):  # Collectors take long to start, so the first run does without.
+        first._memory.add(np.full(4, step / 99), 0, 1.0, step == 59, priority=1.0, stream=1)
+    assert first._agent.learn()
+    first.run_experiment()
+
+    second = runner(directory, "Runner.num_iterations = 1000")
+    assert (second._agent.training_steps, len(second._memory)) == (1, 60)
+    np.testing.assert_equal(second._agent.get_weights(), first._agent.get_weights())
+    memory, crew, visit, seen = second._memory, second._crew, second._crew.visit, {}
 
     def script():
         """Goes on after each of the learner's visits to the board."""
-        yield from episodes_from_both_collectors()
-        while not first._progress.finished:
-            yield
+        heard = set()
+        while heard != {0, 1} or len(second._progress.finished) < 2:
+            heard |= {report.collector for report in (yield)}
         children = psutil.Process().children(recursive=True)
         kill(next(child for child in children if "Collector" in child.name()))
         kill_shard(memory, 1)
         while not ("is restarted" in caplog.text and "Shard 1 is back" in caplog.text):
             yield
-        yield from episodes_from_both_collectors()
+        died = re.search(r"Collector (.) died", caplog.text)
+        yield  # The dead one's last reports.
+        while int(died[1]) not in {report.collector for report in (yield)}:
+            time.sleep(0.2)  # Leaves the processor to the new one.
         seen["priorities"] = memory.get_priority(np.arange(40, dtype=np.int32))
-        seen["published"] = crew._weights.version
         os.kill(os.getpid(), signal.SIGTERM)
         yield
-
-    def episodes_from_both_collectors():
-        heard = set()
-        while heard != {0, 1}:
-            heard |= {report.collector for report in (yield)}
 
     def visit_and_meddle(agent):
         assert time.monotonic() < deadline
         meddler.send(reports := visit(agent))
         return reports
 
-    meddler, deadline = script(), time.monotonic() + 3 * PATIENCE
+    meddler, deadline, crew.visit = script(), time.monotonic() + 3 * PATIENCE, visit_and_meddle
     next(meddler)
-    crew.visit = visit_and_meddle
     with pytest.raises(SystemExit) as stop:
-        first.run_experiment()
+        second.run_experiment()
     assert stop.value.code == 143
-    assert "Shard 1 is back from checkpoint" in caplog.text
+    assert re.search(r"Shard 1 is back from checkpoint \d+\. It lost \d+ rows", caplog.text)
     assert "no effect" not in caplog.text
-    updates, steps = first._agent.training_steps, first._progress.training_steps
-    assert seen["published"] == updates > 0
     assert len(set(seen["priorities"])) > 20
-    run = RunDirectory(directory)
-    assert all(each.problems() == [] for each in run.checkpoints())
+    assert crew._weights.version == second._agent.training_steps > 20
 
-    done = len(tiny.metrics(directory))
-    second = runner(directory, f"Runner.num_iterations = {done + 2}")
-    assert (second._agent.training_steps, second._progress.training_steps) == (updates, steps)
-    np.testing.assert_equal(second._agent.get_weights(), first._agent.get_weights())
-    assert len(second._memory) > 100
-    second.run_experiment()
-    lines = tiny.metrics(directory)
-    assert [line["iteration"] for line in lines] == list(range(done + 2))
-    assert min(np.diff([0, *(line["training_steps"] for line in lines)])) >= 200
-    assert second._agent.training_steps > updates
-    assert len(list(run.checkpoint_root.glob("shards_ckpt.*.json"))) == min(done + 2, 4)
+    run, lines = RunDirectory(directory), tiny.metrics(directory)
+    assert [line["iteration"] for line in lines] == list(range(len(lines)))
+    assert min(np.diff([line["training_steps"] for line in lines])) >= 200
+    assert all(each.problems() == [] for each in run.checkpoints())
+    newest = run.checkpoints()[-1].read_marker()
+    assert newest.has_replay and newest.progress == second._progress
+    assert len(list(run.checkpoint_root.glob("shards_ckpt.*.json"))) == min(len(lines), 4)
 
     gin.clear_config()
     loaded = trained.load(run, run.read_weights("latest")[0], [], allow_imports=False)
     assert loaded.agent.begin_episode(loaded.environment.reset()) in (0, 1)
+
+
+def test_a_collector_plays_with_its_epsilon_and_with_the_weights_that_it_pulls(ray):
+    agents.load_gin_configs(["apex_cartpole"], [SMALL])
+    agent = agents.create_agent(agents.create_gym_environment())
+    board = ray.remote(Board).options(num_cpus=0).remote()
+    puller, observation = Puller(agent, board, period=2), np.zeros(4)
+
+    def publish(version, bias):
+        weights = [np.zeros_like(each) for each in agent.get_weights()]
+        next(each for each in weights if each.shape == (2,))[:] = bias
+        ray.get(board.publish.remote(Weights(version, ray.put(weights))))
+
+    def share_of_action_1(epsilon):
+        player = Player(agent, None, epsilon, np.random.default_rng(0))
+        return np.mean([player.begin_episode(observation) for _ in range(400)])
+
+    publish(0, [1, 0])
+    puller.wait_for_weights()
+    publish(1, [0, 1])
+    puller.count_step()
+    assert share_of_action_1(0) == 0
+    puller.count_step()
+    assert share_of_action_1(0) == 1
+    assert share_of_action_1(0.5) == pytest.approx(0.75, abs=0.1)
 
 
 def test_the_atari_file_builds_its_run_and_wastes_no_binding(tmp_path, caplog):
@@ -140,3 +166,43 @@ def test_a_wrapper_stages_the_next_batch_and_sends_priorities_from_a_graph():
         assert memory._fleet.samples == 16  # The second has arrived, although nobody has asked.
         assert memory.get_priority(np.arange(1, 5)).tolist() == [1, 2, 3, 4]
         assert replay.transition["sampling_probabilities"].shape == (8,)
+
+
+def test_the_learners_priority_is_the_size_of_the_error():
+    errors = np.float32([0, -0.25, 1, -1.5, 30])
+    np.testing.assert_allclose(error_of_huber(losses.huber(errors).numpy()), np.abs(errors))
+
+
+def test_without_ray_the_command_says_what_to_install(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setattr("agents.console._show_plain_messages", lambda: None)
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    assert cli.main(["train", "apex_cartpole", f"--base_dir={tmp_path / 'run'}"]) == 1
+    message = "error: Sharded replay needs Ray: pip install 'staged-replay[ray]'\n"
+    assert capsys.readouterr().err == message
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("binding", "message"),
+    [
+        ("ApexRunner.num_collectors = 0", "num_collectors must be positive"),
+        ("ApexRunner.epsilon_base = 2.0", r"epsilon_base must be in \[0, 1\]"),
+        ("ApexRunner.address = 'nowhere'", "'host:port' or 'auto'"),
+        ("ShardedReplayBuffer.num_shards = 3", "3 shards needs a writer, but there are 2"),
+        ("RateLimiter.slack = -1.0", "slack must be"),
+        ("create_agent.agent_name = 'dqn'", "trains an ApexAgent, got DQNAgent"),
+    ],
+)
+def test_a_mistake_is_named_before_any_shard_starts(binding, message, tmp_path, monkeypatch):
+    monkeypatch.setattr("replay.distributed.client.Fleet", lambda *_: pytest.fail("It started."))
+    agents.load_gin_configs(["apex_cartpole"], [binding, "DQNAgent.jit_compile = False"])
+    with pytest.raises(ValueError, match=message):
+        agents.create_runner(tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_another_runner_is_told_which_schedule_the_agent_needs(tmp_path):
+    agents.load_gin_configs(["apex_cartpole"], ["create_runner.schedule = 'continuous_train'"])
+    with pytest.raises(ValueError, match="schedule = 'apex'"):
+        agents.create_runner(tmp_path).run_experiment()

@@ -20,8 +20,9 @@ def two_nodes(confined):
 
         nodes = Cluster(shutdown_at_exit=False)
         try:
-            for _ in range(2):
-                nodes.add_node(include_dashboard=False, resources={"replay": 2, "TPU": 0})
+            options = {"include_dashboard": False, "resources": {"replay": 2, "TPU": 0}}
+            nodes.add_node(**options, _system_config=dict(cluster.LOCAL_CONFIG))
+            nodes.add_node(**options)
             yield nodes
         finally:
             nodes.shutdown()
