@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 from typing import Any
 
@@ -28,6 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
     video = arguments.video and common.output_path(arguments.video, [".gif", ".mp4"])
     directory = RunDirectory(arguments.run)
     weights, source = directory.read_weights(arguments.weights)
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Filming needs no display.
     console.load_tensorflow()
     import numpy as np
 

@@ -90,7 +90,7 @@ def _label(runs: list[RunDirectory], whole: bool) -> str:
         return Path(paths[0]).name
     prefix = os.path.commonprefix(paths)  # noqa: RUF071 (dqn_1 and dqn_2 should give dqn)
     shared = re.sub(r"([-_./\\]*seed)?[-_=./\\\d]*$", "", prefix)
-    return f"{Path(shared).name} ({len(runs)} runs)"
+    return f"{Path(shared).name or Path(paths[0]).name} ({len(runs)} runs)"
 
 
 def _curve(run: RunDirectory, rows: list[dict[str, Any]], metric: str) -> Curve:
