@@ -4,7 +4,6 @@ Their tables are printed, and replace those between the docs' `<!-- NAME -->` an
 """
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +14,7 @@ NAMES = (
     *("peers", "dqn", "small", "staging", "compression", "checkpoints", "million", "startup"),
     *("soak", "keyed", "drivers", "offline", "distributed"),
 )
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+DOCS = Path(__file__).parent.parent / "docs"
 
 
 def run(name: str) -> str:
@@ -34,10 +33,12 @@ def run(name: str) -> str:
     return "".join(lines)
 
 
-def publish(name: str, text: str) -> None:
-    section = re.compile(rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    page = section.sub(lambda _: f"\n{text.strip()}\n\n", PAGE.read_text(encoding="utf-8"))
-    PAGE.write_text(page, encoding="utf-8")
+def publish(name: str, text: str, docs: Path = DOCS) -> None:
+    for page in docs.glob("*.md"):
+        before, start, rest = page.read_text(encoding="utf-8").partition(f"<!-- {name} -->")
+        if start:
+            after = rest[rest.index("<!-- end -->") :]
+            page.write_text(f"{before}{start}\n\n{text.strip()}\n\n{after}", encoding="utf-8")
 
 
 def main(names: list[str]) -> None:

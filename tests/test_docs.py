@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from benchmarks.__main__ import NAMES, publish
 from tests.helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,3 +46,16 @@ def test_links_lead_somewhere(page):
         r"\]\((?!https?:)([^)#\s]+)", BLOCK.sub("", page.read_text(encoding="utf-8"))
     )
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("name", [*NAMES, "machine"])
+def test_each_benchmark_has_one_place_in_the_docs(name):
+    assert sum(page.read_text(encoding="utf-8").count(f"<!-- {name} -->") for page in PAGES) == 1
+
+
+@pytest.mark.parametrize("old", ["", "| old |\n"])
+def test_publishing_a_table_leaves_the_next_section_alone(old, tmp_path):
+    following = "<!-- end -->\nText.\n<!-- b -->\n<!-- end -->\n"
+    (page := tmp_path / "page.md").write_text(f"<!-- a -->\n{old}{following}")
+    publish("a", "| new |", tmp_path)
+    assert page.read_text() == f"<!-- a -->\n\n| new |\n\n{following}"

@@ -137,6 +137,8 @@ class ShardedReplayBuffer(Prioritizing):
     ) -> None:
         """A local buffer's `add_batch`."""
         streams = range(self.num_streams) if streams is None else list(streams)
+        if len(set(streams)) < len(streams):
+            raise ValueError(f"streams must list different numbers, got {streams}.")
         args = args if priority is None else (*args, priority)
         with self._lock:
             writers = [self._own_writer(stream) for stream in streams]

@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import signal
+import socket
 import threading
 import urllib.parse
 from collections.abc import Iterator
@@ -38,6 +39,8 @@ def connect(address: str | None = None) -> contextlib.ExitStack:
     host = None if address is None else _host_of(address)
     ray, user = import_ray(), contextlib.ExitStack()
     if not ray.is_initialized():
+        if address not in (None, "auto"):
+            _knock(str(address))
         _start(ray, address, host)
     _users.add(user)
     user.callback(_leave, user)
@@ -110,6 +113,15 @@ def _host_of(address: str) -> str:
         if address == "auto" or (parts.hostname and parts.port and not parts.path):
             return parts.hostname or address
     raise ValueError(f"A Ray address is 'host:port' or 'auto', got {address!r}.")
+
+
+def _knock(address: str) -> None:
+    """Ray would try a wrong address for minutes."""
+    parts = urllib.parse.urlsplit(f"//{address}")
+    try:
+        socket.create_connection((parts.hostname, parts.port or 0), timeout=10).close()
+    except OSError as error:
+        raise ConnectionError(f"No Ray cluster answers at {address}: {error}") from error
 
 
 def _is_loopback(host: str) -> bool:

@@ -153,7 +153,9 @@ class Fleet:
                 continue
             try:
                 status = result_of(link.opening)
-            except self._ray.exceptions.RayActorError:
+            except self._ray.exceptions.RayActorError as error:
+                if link.status.generation < 0:
+                    raise ChildProcessError(f"Shard {shard} could not start. {error}") from error
                 self._reopen(link)
                 continue
             except Exception:

@@ -26,6 +26,9 @@ class Writer:
     for one thread at a time.
     """
 
+    _block: Block  # The one that is being filled, and how many rows it has.
+    _count: int
+
     def __init__(
         self,
         shard: Any,

@@ -1,10 +1,12 @@
 """Ape-X on a real local Ray."""
 
+import contextlib
 import os
 import re
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import gin
 import numpy as np
@@ -17,11 +19,12 @@ from agents import cli, losses, trained
 from agents.distributed.agent import error_of_huber
 from agents.distributed.board import Board, Weights
 from agents.distributed.collector import Player, Puller
+from agents.distributed.crew import Crew
 from agents.runs.directory import RunDirectory
 from replay import WrappedPrioritizedReplayBuffer
 from replay.distributed import connect
 from tests.agents import tiny
-from tests.distributed.helpers import PATIENCE, kill, kill_shard, play, sharded
+from tests.distributed.helpers import PATIENCE, kill, kill_shard, play, sharded, wait_until
 
 SMALL = """
 Runner.seed = 0
@@ -151,8 +154,9 @@ def test_the_atari_file_builds_its_run_and_wastes_no_binding(tmp_path, caplog):
     assert "no effect" not in caplog.text
 
 
-def test_a_wrapper_stages_the_next_batch_and_sends_priorities_from_a_graph():
-    memory = sharded(replay_capacity=100, batch_size=8, prioritized=True, max_staleness=0)
+def test_a_wrapper_stages_the_next_batch_and_sends_priorities_from_a_graph(tmp_path):
+    on_disk = {"storage": "disk", "storage_dir": tmp_path}
+    memory = sharded(replay_capacity=100, batch_size=8, prioritized=True, **on_disk)
     with WrappedPrioritizedReplayBuffer((2,), 2, True, wrapped_memory=memory) as replay:
         play(replay, 1, range(1, 5), 4, priority=1.0)
 
@@ -166,6 +170,28 @@ def test_a_wrapper_stages_the_next_batch_and_sends_priorities_from_a_graph():
         assert memory._fleet.samples == 16  # The second has arrived, although nobody has asked.
         assert memory.get_priority(np.arange(1, 5)).tolist() == [1, 2, 3, 4]
         assert replay.transition["sampling_probabilities"].shape == (8,)
+        assert bytes_in(tmp_path / "shard0") >= 100 * 8
+    assert bytes_in(tmp_path) == 0
+
+
+def bytes_in(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def test_a_collector_that_keeps_failing_stops_the_run_with_its_reason(monkeypatch, caplog):
+    class Failing:
+        def run(self, *_):
+            raise KeyError("no such level")
+
+    monkeypatch.setattr("agents.distributed.crew.Collector", Failing)
+    memory = SimpleNamespace(writer=lambda *_, **__: None)
+    agent = SimpleNamespace(training_steps=0, get_weights=list)
+    with (
+        contextlib.closing(Crew(SimpleNamespace(block_size=1), [0.1], memory, {}, 0)) as crew,
+        pytest.raises(ChildProcessError, match=r"Collector 0 failed 3 times.*no such level"),
+    ):
+        wait_until(lambda: crew.visit(agent))
+    assert caplog.text.count("is restarted") == 2
 
 
 def test_the_learners_priority_is_the_size_of_the_error():

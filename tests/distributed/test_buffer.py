@@ -325,8 +325,7 @@ def test_a_checkpoint_of_format_1_loads(buffer, tmp_path):
     assert buffer.beta == 0.25
 
 
-@pytest.mark.parametrize("storage", ["compressed", "disk"])
-def test_shards_take_a_local_buffers_options_and_give_its_batches(storage, tmp_path):
+def test_shards_take_a_local_buffers_options_and_give_its_batches():
     shapes = {"image": (20, 20), "car": {"speed": ()}}, {"image": 3}
     options = {
         **{"replay_capacity": 3 * 24, "batch_size": 8, "update_horizon": 3, "channels_first": True},
@@ -334,10 +333,10 @@ def test_shards_take_a_local_buffers_options_and_give_its_batches(storage, tmp_p
         "extra_storage_types": [ReplayElement("tag", (2,), np.int16)],
         **{"reward_shape": (2,), "num_actions": 3, "max_sample_attempts": 5000},
     }
-    stored = {"storage": storage, "storage_dir": tmp_path if storage == "disk" else None}
     local = OutOfGraphReplayBuffer(*shapes, **options, num_streams=3)
-    shards = 2 if storage == "compressed" else 1
-    remote = ShardedReplayBuffer(*shapes, **options, **stored, num_shards=shards, num_writers=3)
+    remote = ShardedReplayBuffer(
+        *shapes, **options, storage="compressed", num_shards=2, num_writers=3
+    )
 
     def seen(step, streams):
         values = np.add(streams, 3 * step)
@@ -374,15 +373,13 @@ def test_shards_take_a_local_buffers_options_and_give_its_batches(storage, tmp_p
             remote.load(DATA / "sharded_buffer_1", 0)
         with pytest.raises(TypeError, match="Send a writer"):
             pickle.dumps(remote)
-        assert any(path.is_file() for path in tmp_path.rglob("*")) == (storage == "disk")
-    assert not any(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
     with pytest.raises(RuntimeError, match="closed"):
         remote.sample()
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     page = (ROOT / "docs" / "distributed.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    blocks = re.findall(r"^```py\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     monkeypatch.chdir(tmp_path)
     exec("\n".join(blocks), {"__name__": "__main__"})
     assert checkpoints.verify("checkpoints", 0) == []

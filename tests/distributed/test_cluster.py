@@ -1,5 +1,7 @@
 """Joining a cluster of two nodes by its address, and losing one of them."""
 
+import socket
+
 import pytest
 
 from replay.distributed import cluster, connect
@@ -58,3 +60,10 @@ def test_shards_spread_over_two_nodes_and_outlive_one(two_nodes, tmp_path, caplo
         saved = {(name, number) for name in (1, 2) for number in range(1, 11)}
         assert set(steps_of(buffer.sample(1000))) == saved | {(doomed + 1, 15)}
     assert not ray.is_initialized()
+
+
+def test_an_address_where_nothing_listens_is_refused(confined):
+    with socket.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionError, match="No Ray cluster answers at"):
+            connect(f"127.0.0.1:{ours.getsockname()[1]}")
