@@ -26,12 +26,12 @@ def restore_buffer(
     saved.require_kind(MAIN)
     prioritized = names.PRIORITIES in saved.items
     cls = OutOfGraphPrioritizedReplayBuffer if prioritized else OutOfGraphReplayBuffer
-    buffer = cls(**(_arguments(saved) | options))
+    buffer = cls(**(saved_arguments(saved) | options))
     buffer.load(directory, suffix, strict="stack_size" not in options)
     return buffer
 
 
-def _arguments(saved: Ours | Dopamines) -> dict[str, Any]:
+def saved_arguments(saved: Ours | Dopamines) -> dict[str, Any]:
     layout, settings = saved.layout(), saved.settings
 
     def element(name: str) -> ReplayElement:

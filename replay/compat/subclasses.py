@@ -47,7 +47,7 @@ class Subclassable(DopamineSurface):
             self._intake.rows(args, episode_ends, len(streams))
         ends = np.broadcast_to(episode_ends, streams.shape)
         for lane, stream in enumerate(streams.tolist()):
-            self._call_add([_lane(arg, lane) for arg in args], bool(ends[lane]), stream)
+            self._call_add([of_lane(arg, lane) for arg in args], bool(ends[lane]), stream)
 
     def _is_open(self, stream: int) -> bool:
         return super()._is_open(stream) or (self._held is not None and stream in self._held.rows)
@@ -126,7 +126,7 @@ class Subclassable(DopamineSurface):
             return self._schema.assemble(self._plan(slots, literal=True).fill()) | given
 
 
-def _lane(values: Any, lane: int) -> Any:
+def of_lane(values: Any, lane: int) -> Any:
     """One stream's share of an argument of `add_batch`; a lone priority is everyone's."""
     return nest.from_paths(
         (path, value[lane] if np.ndim(value) else value) for path, value in nest.paths(values)

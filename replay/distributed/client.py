@@ -16,7 +16,7 @@ from replay.buffer.schema import ReplayElement
 from replay.checkpoint import remove
 from replay.checkpoint.folder import Location
 from replay.circular_replay_buffer import CHECKPOINT_DURATION, MAX_SAMPLE_ATTEMPTS, Shape
-from replay.compat.subclasses import _lane
+from replay.compat.subclasses import of_lane
 from replay.core.fields import whole_number
 from replay.core.samplers import make_generator
 from replay.distributed import drawing, saving
@@ -144,8 +144,8 @@ class ShardedReplayBuffer(Prioritizing):
             writers = [self._own_writer(stream) for stream in streams]
             self._template._intake.rows(args, episode_end, len(writers))
             for lane, writer in enumerate(writers):
-                ends = bool(_lane(episode_end, lane))
-                writer.add(*(_lane(arg, lane) for arg in args), episode_end=ends)
+                ends = bool(of_lane(episode_end, lane))
+                writer.add(*(of_lane(arg, lane) for arg in args), episode_end=ends)
 
     def end_episode(self, final_observation: Any, stream: int = 0) -> None:
         """A local buffer's `end_episode`, for rows that came through `add`."""

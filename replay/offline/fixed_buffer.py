@@ -30,7 +30,7 @@ from replay.core.samplers import Rule, UniformSampler, make_generator
 from replay.core.storage import make_columns
 from replay.offline import shards
 from replay.offline.rotation import Rotation
-from replay.restore import _arguments
+from replay.restore import saved_arguments
 from replay.staging import Request, StagingArea
 
 _KIND = "fixed"
@@ -225,7 +225,7 @@ def _rows_held(shard: shards.Shard) -> int:
 
 def _template(shard: shards.Shard, stack_size: Any, **given: Any) -> OutOfGraphReplayBuffer:
     """An empty buffer that knows the fields and the batches."""
-    arguments = _arguments(shard.saved) | given
+    arguments = saved_arguments(shard.saved) | given
     arguments.pop("alpha", None)
     arguments["num_streams"] = 1
     if stack_size is not None:
