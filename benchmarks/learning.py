@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from agents.runs.directory import RunDirectory
+from benchmarks import loopback
 
 Check = Callable[[Path, Sequence[int]], Iterator[bool]]
 
@@ -27,8 +28,9 @@ _REPLAY = [sys.executable, "-c", "import sys, agents.cli; sys.exit(agents.cli.ma
 
 
 def replay(*arguments: object) -> str:
-    """Runs the command, and returns what it printed."""
-    result = subprocess.run([*_REPLAY, *map(str, arguments)], capture_output=True, text=True)
+    """Runs the command, with no network if the system allows, and returns what it printed."""
+    command = [*loopback.prefix(), *_REPLAY, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise SystemExit(result.stderr)
     return result.stdout
@@ -97,6 +99,7 @@ CHECKS: dict[str, tuple[Check, int]] = {
     "rainbow": (functools.partial(ends_above, "rainbow_cartpole", 195), 3),
     "quantile": (functools.partial(ends_above, "quantile_cartpole", 195), 3),
     "implicit_quantile": (functools.partial(ends_above, "implicit_quantile_cartpole", 195), 3),
+    "apex": (functools.partial(ends_above, "apex_cartpole", 195), 3),
     "acrobot": (functools.partial(ends_above, "dqn_acrobot", -100), 3),
     "stack": (stack, 3),
     "pong": (pong, 1),
