@@ -11,6 +11,7 @@ import numpy as np
 
 from replay.checkpoint import CheckpointMismatchError, DamagedCheckpointError
 from replay.checkpoint.saved import open_checkpoint
+from replay.core.episodes import STEP, TERMINAL
 from replay.distributed.layout import Layout
 from replay.distributed.streams import Block, Position, Streams
 
@@ -70,6 +71,7 @@ class Shard:
         """Follows on from `last` with the first source that loads. An open shard stays as it is."""
         with self._changed:
             if self._generation is None:
+                self._compile_kernels()
                 with self._passing_on_warnings():
                     self._buffer = self._layout.buffer(self._number)
                     rows = self._restore(sources)
@@ -154,6 +156,15 @@ class Shard:
 
     def _close(self) -> None:
         self._buffer.close()
+
+    def _compile_kernels(self) -> None:
+        """Works a tiny buffer: a shard that compiled in mid-call would pass for a dead one."""
+        with self._layout.template() as buffer:
+            buffer._engine.add(0, buffer._intake._zeros, STEP | TERMINAL, 1.0)
+            Streams(buffer._engine, [Position()], 1).mass()
+            keys = buffer.sample()["keys"]
+            if self._layout.prioritized:
+                buffer.update_priorities(keys, np.ones(len(keys)))
 
     def _has_strictly_valid_mass(self) -> bool:
         engine = self._buffer._engine

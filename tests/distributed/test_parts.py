@@ -25,6 +25,7 @@ from tests.helpers import DATA, run_python
 
 
 def open_shard(stack=3, capacity=64, prioritized=True, allowance=math.inf, **options):
+    options = {"update_horizon": 1, "storage": "memory"} | options
     options |= {"observation_shape": (2,), "observation_dtype": np.int32, "stack_size": stack}
     options |= {"batch_size": 8, "seed": 0, "storage_dir": None}
     shard = Shard(Layout(1, 2, capacity, prioritized, options), 0)
@@ -127,6 +128,26 @@ def test_writers_that_wait_take_turns_and_a_replaced_one_is_dropped():
             assert call.result(PATIENCE)
             assert len(shard._buffer) == rows
     assert set(steps_of(shard._buffer.sample(100))) == {(2, 1), (3, 1)}
+
+
+def test_an_open_shard_has_nothing_left_to_compile():
+    run_python("""
+        import gc, numba, numpy as np
+        from tests.distributed.test_parts import FINAL, STEP, Order, block, open_shard
+
+        def compiled():
+            kind = numba.core.dispatcher.Dispatcher
+            kernels = (each for each in gc.get_objects() if issubclass(type(each), kind))
+            return {(each.__name__, types) for each in kernels for types in each.signatures}
+
+        for prioritized, storage in (False, "memory"), (True, "compressed"):
+            shard = open_shard(prioritized=prioritized, storage=storage)
+            before = compiled()
+            shard.write(block(1, 0, [STEP] * 5 + [FINAL]), 0, True)
+            _, batch = shard.serve(Order(9, 1.0, [], "draw", ("sample", 5)))
+            shard.serve(Order(9, 1.0, [(batch["keys"], np.ones(5))] * prioritized))
+            assert before and compiled() == before, compiled() - before
+    """)
 
 
 def test_a_shard_that_must_not_overwrite_refuses_a_block_whole():
