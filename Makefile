@@ -9,8 +9,9 @@ RUN ?= runs/demo
 demo: $(VENV)/.base  ## Train DQN on CartPole. Run it again to resume.
 	$(BIN)/replay train dqn_cartpole --base_dir="$(RUN)"
 
+# Files run in their own order, so that the slow ones, which have few tests, do not come last.
 test: lint  ## Lint, types and tests.
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

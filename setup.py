@@ -19,7 +19,7 @@ EXTRAS["dev"] = [
     "hypothesis",
     "mypy",
     "pytest",
-    "pytest-xdist",
+    "pytest-xdist>=3.8",
     "ruff",
     "scikit-learn",
     "scipy",
