@@ -1,8 +1,10 @@
 """A new process that imports the package and takes one sample, with the kernels cached."""
 
+import compileall
 import subprocess
 import sys
 
+import replay
 from benchmarks.harness import once, ratio, summary, table
 
 ROUNDS = 9
@@ -24,6 +26,7 @@ def seconds(program: str) -> float:
 
 
 def main() -> None:
+    compileall.compile_dir(replay.__path__[0], quiet=1)  # As pip does, except for a checkout.
     rounds = [[seconds(program) for program in PROGRAMS.values()] for _ in range(1 + ROUNDS)][1:]
     times = [summary(column) for column in zip(*rounds, strict=True)]
     rows = ([name, time, ratio(time, times[0])] for name, time in zip(PROGRAMS, times, strict=True))
