@@ -15,7 +15,7 @@ from replay.core.helper import Helper
 from replay.core.jit import prepared
 from replay.core.outputs import Outputs
 from replay.core.ring import Ring
-from replay.core.samplers import Guesses, PrioritizedSampler, Sampler, UniformSampler
+from replay.core.samplers import PrioritizedSampler, Sampler
 
 _MOST_KEPT = 16
 _MOST_BYTES_KEPT = 256 << 20
@@ -143,8 +143,6 @@ class Planner:
             space.locate[LITERAL if literal else EPISODIC]()
         if space.mask is not None:
             np.not_equal(slots, NO_ROW, out=space.mask)
-        if isinstance(self._sampler, PrioritizedSampler):
-            self._sampler.describe(space.starts, *space.by_priority)
         return self._finish(space)
 
     def draw(self) -> Batch | None:
@@ -152,10 +150,8 @@ class Planner:
 
         The batch is the one that drawing and then planning gives. On None, do that instead.
         """
-        if type(self._sampler) is not UniformSampler:
-            return None
         space = self._free_workspace()
-        found = self._sampler.guess(space.guesses, space.locate[SIFTED])
+        found = space.guesses.make(self._sampler.generator, space.locate[SIFTED])
         return self._finish(space) if found else None
 
     def _finish(self, space: "_Workspace") -> Batch:
@@ -168,7 +164,7 @@ class Planner:
         for space in self._kept:
             if space.outputs.is_free():
                 return space
-        space = _Workspace(*self._parts, self._fields, *self._shape)
+        space = _Workspace(*self._parts, self._sampler, self._fields, *self._shape)
         space.outputs.seal()
         room = min(_MOST_KEPT, _MOST_BYTES_KEPT // max(1, space.outputs.nbytes))
         self._kept = [space, *self._kept][:room]
@@ -179,7 +175,13 @@ class _Workspace:
     """The outputs of one batch, with the grids and the kernels that fill them."""
 
     def __init__(
-        self, ring: Ring, episodes: Episodes, recipe: Recipe, fields: Sequence[Field], count: int
+        self,
+        ring: Ring,
+        episodes: Episodes,
+        recipe: Recipe,
+        sampler: Sampler,
+        fields: Sequence[Field],
+        count: int,
     ) -> None:
         self.outputs = Outputs(fields)
         split = len(fields) - len(recipe.elements)
@@ -188,7 +190,6 @@ class _Workspace:
             for field, a in zip(fields[:split], self.outputs.arrays, strict=False)
         }
         self.mask = flat.get("mask")
-        self.by_priority = [flat[name] for name in _BY_PRIORITY if name in flat]
         planes = 3 if any(element.at == LAST for element in recipe.elements) else 2
         self.windows = empty_windows(planes, count, episodes.stack_size, ring.index_dtype)._replace(
             **{target: flat[name] for name, target in _WRITTEN_IN_PLACE.items() if name in flat}
@@ -208,13 +209,16 @@ class _Workspace:
             self.then.append(prepared(arrange, grids, *order, self._stacks))
         self.starts, self.locate = grids[0, :, 0], {}
         if not recipe.needs_only_slots(episodes):
-            self.starts, self.guesses = np.empty(count, np.int64), Guesses(ring, count)
+            self.guesses = sampler.guesses(count)
+            self.starts = self.guesses.slots[:count]
             ways = {EPISODIC: self.starts, LITERAL: self.starts, SIFTED: self.guesses.slots}
             wanted = _small_spans(ring, episodes, recipe)
             self.locate = {
                 way: episodes.locator(slots, way, self.windows, wanted)
                 for way, slots in ways.items()
             }
+        if isinstance(sampler, PrioritizedSampler):  # Its guesses suffice only if all of them do.
+            self.then.append(sampler.describer(self.starts, *(flat[name] for name in _BY_PRIORITY)))
         self._columns = dict(ring.columns)  # The gather holds only their addresses.
         self.gather = Gather(self._moves(ring, recipe, self.outputs.arrays[split:]))
 

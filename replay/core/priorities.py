@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.jit import kernel, prefetch
+from replay.core.jit import inlined, kernel, prefetch
 from replay.core.sum_tree import Tree
 
 _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
@@ -81,10 +81,8 @@ class Priorities:
 
     def set_many(self, slots: np.ndarray, values: np.ndarray) -> None:
         """Sets checked priorities. The last duplicate wins."""
-        masses, state = (
-            np.empty(len(values)),
-            (self._raw.leaves, self.masses.leaves, self._smallest),
-        )
+        masses = np.empty(len(values))
+        state = self._raw.leaves, self.masses.leaves, self._smallest
         largest = _assign_many(*state, self.alpha, slots, values, masses)
         self.masses.set_many(slots, masses)
         self._raw_sums_stale = self._raw is not self.masses
@@ -110,14 +108,21 @@ def _masses(priorities: np.ndarray, alpha: float, out: np.ndarray) -> None:
         out[i] = _mass(priority, alpha)
 
 
+@inlined
+def _replaced(least: float, count: float, old: float, new: float) -> tuple[float, float]:
+    """The smallest mass and its count, once one mass has changed."""
+    count -= old == least > 0
+    if 0 < new <= least:
+        return new, count + 1 if new == least else 1.0
+    return least, count
+
+
 @kernel
 def _assign(
     raw: np.ndarray, masses: np.ndarray, smallest: np.ndarray, alpha: float, slot: int, value: float
 ) -> float:
     mass = _mass(value, alpha)
-    smallest[1] -= masses[slot] == smallest[0] > 0
-    if 0 < mass <= smallest[0]:
-        smallest[0], smallest[1] = mass, smallest[1] + 1 if mass == smallest[0] else 1
+    smallest[0], smallest[1] = _replaced(smallest[0], smallest[1], masses[slot], mass)
     raw[slot], masses[slot] = value, mass
     return mass
 
@@ -132,14 +137,13 @@ def _assign_many(
     values: np.ndarray,
     out: np.ndarray,
 ) -> float:
-    for slot in slots:
-        prefetch(np.int64(raw.ctypes.data) + 8 * slot)
     largest = 0.0
-    for i, value in enumerate(values):
-        out[i], largest = (
-            _assign(raw, masses, smallest, alpha, slots[i], value),
-            max(largest, value),
-        )
+    for i, value in enumerate(values):  # The powers take long enough to hide the cache misses.
+        prefetch(np.int64(raw.ctypes.data) + 8 * slots[i])
+        out[i], largest = _mass(value, alpha), max(largest, value)
+    for i, slot in enumerate(slots):
+        smallest[0], smallest[1] = _replaced(smallest[0], smallest[1], masses[slot], out[i])
+        raw[slot], masses[slot] = values[i], out[i]
     return largest
 
 

@@ -68,10 +68,10 @@ def _slots_of(
 ) -> int:
     gone = 0
     for i, key in enumerate(keys):
-        stream = key % len(counts)
-        position = key // len(counts) - offsets[stream]
+        position, stream = divmod(key, len(counts)) if len(counts) > 1 else (key, 0)
+        position -= offsets[stream]
         alive = max(0, counts[stream] - size) <= position < counts[stream]
-        slots[i] = stream * size + position % size if alive else -1
+        slots[i] = stream * size + np.int64(np.uint64(position) % np.uint64(size)) if alive else -1
         gone += not alive
     return gone
 

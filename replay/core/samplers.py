@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay.core.jit import brief, kernel, prefetch, prepared
+from replay.core.jit import brief, prefetch, prepared
 from replay.core.priorities import Priorities
 from replay.core.ring import Ring, slots_in_order
 
@@ -28,16 +28,24 @@ class Rule(NamedTuple):
     max_rejections: int | None = None
 
 
-class Guesses:
-    """Room for a uniform sampler's guesses at `count` acceptable slots, and some to spare."""
+class Guesses(NamedTuple):
+    """The first round of a sampler's `draw`, for a caller who sifts the slots."""
 
-    def __init__(self, ring: Ring, count: int) -> None:
-        self.fractions = np.empty(_with_spares(count))
-        self.slots = np.empty(len(self.fractions), np.int64)
-        self.spread = prepared(
-            _spread, ring.counts, ring.stream_capacity, 0, 0, np.empty_like(ring.counts),
-            self.fractions, self.slots,
-        )  # fmt: skip
+    fractions: np.ndarray
+    slots: np.ndarray
+    choose: Callable[[], object]  # Turns the fractions into slots. False if there are none.
+
+    def make(self, generator: np.random.Generator, suffice: Callable[[], bool]) -> bool:
+        """Fills `slots`, and says whether they will do. Failing leaves no trace."""
+        generator.random(out=self.fractions)
+        if self.choose() and suffice():
+            return True
+        _take_back(generator, len(self.fractions))
+        return False
+
+
+def _take_back(generator: np.random.Generator, draws: int) -> None:
+    generator.bit_generator.advance(-draws)  # type: ignore[attr-defined]
 
 
 def _with_spares(count: int) -> int:
@@ -54,16 +62,12 @@ class UniformSampler:
         self.generator = generator
         self._ends = np.empty_like(ring.counts)
 
-    def guess(self, guesses: Guesses, suffice: Callable[[], bool]) -> bool:
-        """The first round of `draw`, for a caller who sifts the slots. Failing leaves no trace."""
-        self.generator.random(out=guesses.fractions)
-        if guesses.spread() and suffice():
-            return True
-        self._take_back(len(guesses.fractions))
-        return False
-
-    def _take_back(self, draws: int) -> None:
-        self.generator.bit_generator.advance(-draws)  # type: ignore[attr-defined]
+    def guesses(self, count: int) -> Guesses:
+        """Room for `count` slots, and some to spare."""
+        ring, size = self._ring, _with_spares(count)
+        room = np.empty(size), np.empty(size, np.int64)
+        rows = ring.counts, ring.stream_capacity, 0, 0, self._ends
+        return Guesses(*room, prepared(_spread, *rows, *room))
 
     def draw(self, count: int, rule: Rule) -> np.ndarray:
         ring, (accepts, (oldest, newest), limit) = self._ring, rule
@@ -76,7 +80,7 @@ class UniformSampler:
                 ring.counts, ring.stream_capacity, oldest, newest, self._ends, fractions, slots
             )
             if not choices:  # Asking too early leaves later draws as they would have been.
-                self._take_back(size)
+                _take_back(self.generator, size)
                 return found
             if accepts is accept_all:
                 return slots
@@ -111,6 +115,11 @@ class PrioritizedSampler:
         self.beta = 0.5
         self.generator = generator
 
+    def guesses(self, count: int) -> Guesses:
+        """Room for one slot of each stratum."""
+        room = np.empty(count), np.empty(count, np.int64)
+        return Guesses(*room, self.priorities.masses.finder(*room))
+
     def draw(self, count: int, rule: Rule) -> np.ndarray:
         tree = self.priorities.masses
         if tree.total == 0:
@@ -140,15 +149,23 @@ class PrioritizedSampler:
             for leaves, masses in hidden:
                 tree.set_many(leaves, masses)
 
-    def describe(self, slots: np.ndarray, raw: np.ndarray, weights: np.ndarray) -> None:
-        """Fills in the slots' raw priorities, and a weight for each equal run of them.
+    def describer(
+        self, slots: np.ndarray, raw: np.ndarray, weights: np.ndarray
+    ) -> Callable[[], None]:
+        """A function that fills in the slots' raw priorities, and a weight for each run of them.
 
         A weight is `(q_min / q) ** beta`: q is the mass of the run's first slot, and q_min the
         smallest such mass in the batch.
         """
         ratios = np.empty(len(weights))
-        _describe(self.priorities.raw, self.priorities.masses.leaves, slots, raw, ratios)
-        weights[:] = ratios**self.beta
+        known = self.priorities.raw, self.priorities.masses.leaves
+        look_up = prepared(_describe, *known, slots, raw, ratios)
+
+        def describe() -> None:
+            look_up()
+            weights[:] = ratios**self.beta
+
+        return describe
 
 
 Sampler = UniformSampler | PrioritizedSampler
@@ -187,7 +204,7 @@ def _spread(
     return total
 
 
-@kernel
+@brief
 def _describe(
     priorities: np.ndarray,
     masses: np.ndarray,
@@ -197,9 +214,10 @@ def _describe(
 ) -> None:
     for slot in slots:
         prefetch(np.int64(priorities.ctypes.data) + 8 * slot)
+    run, smallest = len(slots) // len(ratios), np.inf
     for i in range(len(ratios)):
-        ratios[i] = masses[slots[i * (len(slots) // len(ratios))]]
-    smallest = ratios.min()
+        ratios[i] = masses[slots[i * run]]
+        smallest = min(smallest, ratios[i])
     for i, mass in enumerate(ratios):  # Only a caller's own choice of slots can have no mass.
         ratios[i] = smallest / mass if mass else 1
     for i, slot in enumerate(slots):

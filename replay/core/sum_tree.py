@@ -1,11 +1,14 @@
 """A sum tree in float64 whose parents are recomputed from their children, so nothing drifts."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from replay.core.jit import kernel, prefetch
+from replay.core.jit import kernel, prefetch, prepared
+
+_CACHED_WIDTH = 1 << 13  # Levels of up to this many nodes stay in the cache.
 
 
 class Tree:
@@ -56,6 +59,10 @@ class Tree:
         _find(self._heap, fractions, stratified, leaves)
         return leaves
 
+    def finder(self, fractions: np.ndarray, leaves: np.ndarray) -> Callable[[], bool]:
+        """A stratified `find` between these arrays. It returns whether the total is positive."""
+        return prepared(_find, self._heap, fractions, True, leaves)
+
 
 @kernel
 def _set_one(heap: np.ndarray, leaf: int, value: float) -> None:
@@ -69,21 +76,21 @@ def _set_one(heap: np.ndarray, leaf: int, value: float) -> None:
 @kernel
 def _set_many(heap: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
     width = len(heap) // 2
-    for i, leaf in enumerate(leaves):
-        heap[width + leaf] = values[i]
+    for i in range(len(leaves)):
+        heap[np.uint64(width + leaves[i])] = values[i]
     height = 1
     while width >> height > len(leaves):
-        for leaf in leaves:
-            node = np.uint64((width + leaf) >> height)
+        for i in range(len(leaves)):
+            node = np.uint64((width + leaves[i]) >> height)
             heap[node] = heap[node + node] + heap[node + node + np.uint64(1)]
         height += 1
     # The levels above have fewer nodes than there are leaves to follow.
     for parent in range((2 * width >> height) - 1, 0, -1):
-        heap[parent] = heap[2 * parent] + heap[2 * parent + 1]
+        heap[np.uint64(parent)] = heap[np.uint64(2 * parent)] + heap[np.uint64(2 * parent + 1)]
 
 
 @kernel
-def _find(heap: np.ndarray, targets: np.ndarray, stratified: bool, nodes: np.ndarray) -> None:
+def _find(heap: np.ndarray, targets: np.ndarray, stratified: bool, nodes: np.ndarray) -> bool:
     # The whole batch descends a level at a time, without branches, so that cache misses overlap.
     width, start = len(heap) // 2, np.int64(heap.ctypes.data)
     for i, fraction in enumerate(targets):
@@ -91,14 +98,16 @@ def _find(heap: np.ndarray, targets: np.ndarray, stratified: bool, nodes: np.nda
         targets[i] = ((i + fraction) / len(targets) if stratified else fraction) * heap[1]
     level = 1
     while level < width:
-        for i in range(len(nodes)):
-            child = np.uint64(2 * nodes[i])
-            left, right = heap[child], heap[child + np.uint64(1)]
-            # Rounding can leave a target beyond the mass below it: an empty side is never taken.
-            go_right = (targets[i] >= left) & (right > 0)
-            targets[i] -= left * go_right
-            nodes[i] = node = 2 * nodes[i] + go_right
-            prefetch(start + 16 * node if node < width else start)
         level *= 2
+        ahead = _CACHED_WIDTH < level < width
+        for i in range(len(nodes)):
+            child, target = 2 * nodes[i], targets[i]
+            left, right = heap[np.uint64(child)], heap[np.uint64(child + 1)]
+            # Rounding can leave a target beyond the mass below it: an empty side is never taken.
+            go_right = (target >= left) & (right > 0)
+            targets[i], nodes[i] = target - left * go_right, child + go_right
+            if ahead:
+                prefetch(start + 16 * (child + go_right))
     for i in range(len(nodes)):
         nodes[i] -= width
+    return heap[1] > 0
