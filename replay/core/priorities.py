@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.jit import inlined, kernel, prefetch
+from replay.core.jit import brief, inlined, kernel, prefetch
 from replay.core.sum_tree import Tree
 
 _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
@@ -37,11 +37,17 @@ class Priorities:
     def nbytes(self) -> int:
         return self.masses.nbytes * (1 if self._raw is self.masses else 2)
 
-    def smallest_mass(self) -> float:
+    def _smallest_mass(self) -> float:
         """The smallest mass above zero; infinite if there is none."""
         if not self._smallest.item(1):
             _find_smallest(self.masses.leaves, self._smallest)
         return self._smallest.item(0)
+
+    def weights(self, slots: np.ndarray, beta: float) -> np.ndarray:
+        """`(q_min / q) ** beta` as float32, for drawn slots of mass q, and the least mass."""
+        out = np.empty(len(slots), np.float32)
+        _weights(self.masses.leaves, self._smallest_mass(), float(beta), slots, out)
+        return out
 
     def raw_tree(self) -> Tree:
         if self._raw_sums_stale:
@@ -156,7 +162,17 @@ def _find_smallest(masses: np.ndarray, smallest: np.ndarray) -> None:
     smallest[0], smallest[1] = least, count
 
 
-@kernel
+@brief
+def _weights(
+    masses: np.ndarray, smallest: float, beta: float, slots: np.ndarray, out: np.ndarray
+) -> None:
+    for slot in slots:
+        prefetch(np.int64(masses.ctypes.data) + 8 * slot)
+    for i, slot in enumerate(slots):
+        out[i] = (smallest / masses[slot]) ** beta
+
+
+@brief
 def _first_bad(values: np.ndarray, limit: float) -> int:
     for i, value in enumerate(values):
         if not 0 <= value <= limit:

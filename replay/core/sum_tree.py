@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.jit import kernel, prefetch, prepared
+from replay.core.jit import inlined, kernel, prefetch, prepared
 
 _CACHED_WIDTH = 1 << 13  # Levels of up to this many nodes stay in the cache.
 
@@ -75,18 +75,27 @@ def _set_one(heap: np.ndarray, leaf: int, value: float) -> None:
 
 @kernel
 def _set_many(heap: np.ndarray, leaves: np.ndarray, values: np.ndarray) -> None:
-    width = len(heap) // 2
-    for i in range(len(leaves)):
-        heap[np.uint64(width + leaves[i])] = values[i]
-    height = 1
+    width, height, one = len(heap) // 2, 1, np.uint64(1)
     while width >> height > len(leaves):
-        for i in range(len(leaves)):
-            node = np.uint64((width + leaves[i]) >> height)
-            heap[node] = heap[node + node] + heap[node + node + np.uint64(1)]
         height += 1
+    for i in range(len(leaves)):
+        node, total = np.uint64(width + leaves[i]), values[i]
+        heap[node] = total
+        for _ in range(height - 1):
+            total += heap[node ^ one]
+            node >>= one
+            heap[node] = total
     # The levels above have fewer nodes than there are leaves to follow.
     for parent in range((2 * width >> height) - 1, 0, -1):
         heap[np.uint64(parent)] = heap[np.uint64(2 * parent)] + heap[np.uint64(2 * parent + 1)]
+
+
+@inlined
+def _descend(heap: np.ndarray, node: int, target: float) -> tuple[int, float]:
+    left, right = heap[np.uint64(2 * node)], heap[np.uint64(2 * node + 1)]
+    # Rounding can leave a target beyond the mass below it: an empty side is never taken.
+    go_right = (target >= left) & (right > 0)
+    return 2 * node + go_right, target - left * go_right
 
 
 @kernel
@@ -99,15 +108,13 @@ def _find(heap: np.ndarray, targets: np.ndarray, stratified: bool, nodes: np.nda
     level = 1
     while level < width:
         level *= 2
-        ahead = _CACHED_WIDTH < level < width
-        for i in range(len(nodes)):
-            child, target = 2 * nodes[i], targets[i]
-            left, right = heap[np.uint64(child)], heap[np.uint64(child + 1)]
-            # Rounding can leave a target beyond the mass below it: an empty side is never taken.
-            go_right = (target >= left) & (right > 0)
-            targets[i], nodes[i] = target - left * go_right, child + go_right
-            if ahead:
-                prefetch(start + 16 * (child + go_right))
+        if _CACHED_WIDTH < level < width:
+            for i in range(len(nodes)):
+                nodes[i], targets[i] = _descend(heap, nodes[i], targets[i])
+                prefetch(start + 16 * nodes[i])
+        else:
+            for i in range(len(nodes)):
+                nodes[i], targets[i] = _descend(heap, nodes[i], targets[i])
     for i in range(len(nodes)):
         nodes[i] -= width
     return heap[1] > 0

@@ -9,6 +9,7 @@ import numpy as np
 
 from replay.checkpoint.folder import Location
 from replay.core.fields import whole_number
+from replay.core.jit import brief
 from replay.core.samplers import make_generator
 from replay.core.storage import make_columns, named_files
 from replay.keyed import checkpoints, files
@@ -110,7 +111,7 @@ class ReplayBuffer:
         unsigned = (
             indexes.astype(np.uint64) if indexes.dtype.kind in "iu" or not indexes.size else None
         )
-        if unsigned is None or np.count_nonzero(unsigned >= size):
+        if unsigned is None or (len(unsigned) and largest(unsigned) >= size):
             raise IndexError(f"Indexes must be whole numbers in [0, {size}), got {idx}.")
         return unsigned.view(np.int64)
 
@@ -216,3 +217,12 @@ def _check_retired(keywords: Mapping[str, Any]) -> None:
         raise TypeError(f"Unexpected keyword argument: {', '.join(unknown)}.")
     if keywords:
         warnings.warn(f"{', '.join(keywords)}: ignored. Declare fields in env_dict.", stacklevel=3)
+
+
+@brief
+def largest(values: np.ndarray) -> Any:
+    """`values.max()` of one or more values, without the microseconds that numpy takes to start."""
+    result = values[0]
+    for value in values:
+        result = max(result, value)
+    return result

@@ -7,7 +7,7 @@ import numpy as np
 
 from replay.core.priorities import Priorities
 from replay.core.samplers import PrioritizedSampler, Rule, accept_all
-from replay.keyed.buffer import Arrays, ReplayBuffer
+from replay.keyed.buffer import Arrays, ReplayBuffer, largest
 
 _ANY_SLOT = Rule(accept_all)
 
@@ -96,7 +96,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """The fields, `indexes`, and `weights`: `(q_min / q) ** beta` for the buffer's q_min."""
         if not 0 <= beta < np.inf:
             raise ValueError(f"beta must be finite and not negative, got {beta}.")
-        store, priorities = self._store, self._priorities
+        store = self._store
         with store.engine.lock:
             count = self._sample_size(batch_size)
             indexes = self._sampler.draw(count, _ANY_SLOT)
@@ -104,11 +104,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 raise ValueError("Cannot sample: every priority is zero, and so is eps.")
             self._released_at_sample = store.released
             batch = store.read(store.slots_in_use(indexes))
-            ratios = priorities.smallest_mass() / priorities.masses.leaves.take(indexes)
-        batch["weights"], batch["indexes"] = (
-            (ratios**beta).astype(np.float32),
-            indexes.view(np.uint64),
-        )
+            batch["weights"] = self._priorities.weights(indexes, beta)
+        batch["indexes"] = indexes.view(np.uint64)
         return batch
 
     def update_priorities(self, indexes: Any, priorities: Any) -> None:
@@ -126,10 +123,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 unchanged = store.positions(slots) < self._released_at_sample
                 slots, values = slots[unchanged], values[unchanged]
             self._priorities.set_many(slots, values + self._eps)
-            self._largest = self._largest_after(values)
-
-    def _largest_after(self, values: np.ndarray) -> float:
-        return max(self._largest, values.item(values.argmax())) if len(values) else self._largest
+            if len(values):
+                self._largest = max(self._largest, largest(values))
 
     def get_max_priority(self) -> float:
         """The largest raw priority so far, and at least 1."""
