@@ -18,11 +18,11 @@ from replay.compat.held_episodes import HeldEpisodes
 from replay.compat.validity import invalid_range, modulo_range
 from replay.core.engine import Engine
 from replay.core.episodes import Episodes
-from replay.core.fields import whole_number
 from replay.core.ring import Ring
 from replay.core.samplers import Sampler, UniformSampler, make_generator
 from replay.core.storage import make_columns
 from replay.graph.wrapper import Wrapper
+from replay.util.checks import optional_whole_number, whole_number
 
 __all__ = [
     "STORE_FILENAME_PREFIX",
@@ -109,8 +109,10 @@ class OutOfGraphReplayBuffer(Persistent, FromEnv):
         self._batch_size = whole_number("batch_size", batch_size)
         self._update_horizon = whole_number("update_horizon", update_horizon)
         self._max_sample_attempts = whole_number("max_sample_attempts", max_sample_attempts, 0)
-        self._checkpoint_duration = arguments.optional("checkpoint_duration", checkpoint_duration)
-        self._keep_every = arguments.optional("keep_every", keep_every)
+        self._checkpoint_duration = optional_whole_number(
+            "checkpoint_duration", checkpoint_duration
+        )
+        self._keep_every = optional_whole_number("keep_every", keep_every)
         self._compression_level = whole_number("compression_level", compression_level, 0, 9)
         self._lock = threading.RLock() if lock is None else lock
         self._held = HeldEpisodes() if use_contiguous_trajectories else None
@@ -118,8 +120,8 @@ class OutOfGraphReplayBuffer(Persistent, FromEnv):
 
         self._schema = Schema(self.get_storage_signature(), stack_size, channels_first)
         discrete = self._schema.field("action").dtype.kind in "iu"
-        self._num_actions = arguments.optional("num_actions", num_actions if discrete else None)
-        generator = make_generator(arguments.optional("seed", seed, 0))
+        self._num_actions = optional_whole_number("num_actions", num_actions if discrete else None)
+        generator = make_generator(optional_whole_number("seed", seed, 0))
         ring = self._make_ring(whole_number("num_streams", num_streams), storage, storage_dir)
         episodes = Episodes(ring, self._schema.stack_size, self._update_horizon, gamma)
         sampler = self._make_sampler(ring, generator)

@@ -11,16 +11,17 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from replay.checkpoint import names, writer
-from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load
 from replay.checkpoint.saved import open_of_kind
 from replay.core.batches import AFTER, FIRST, Element, Recipe
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL, START, STEP, Episodes
-from replay.core.fields import Field, checker, convert, whole_number
+from replay.core.fields import Field, checker, convert
 from replay.core.ring import Ring
 from replay.core.samplers import Rule, UniformSampler, make_generator
 from replay.core.storage import make_columns
+from replay.util.checks import whole_number
+from replay.util.folders import Location, open_folder
 
 __all__ = ["ActionReplayMemory", "ActionReplayMemoryEff"]
 

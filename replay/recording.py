@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from replay import nest
+from replay.util import nest
 
 __all__ = ["RecordReplay", "RecordVectorReplay"]
 

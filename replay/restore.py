@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from replay import nest
 from replay.buffer.schema import ReplayElement, dotted
 from replay.checkpoint import names
-from replay.checkpoint.folder import Location
 from replay.checkpoint.saved import MAIN, Dopamines, Ours, open_checkpoint
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
 from replay.prioritized_replay_buffer import OutOfGraphPrioritizedReplayBuffer
+from replay.util import nest
+from replay.util.folders import Location
 
 __all__ = ["restore_buffer"]
 

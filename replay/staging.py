@@ -10,8 +10,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
-from replay import nest
-from replay.core.fields import whole_number
+from replay.core.outputs import aligned_copies
+from replay.util import nest
+from replay.util.checks import whole_number
 
 __all__ = ["StagingArea"]
 
@@ -146,7 +147,7 @@ class StagingArea:
             return self._submit(planned)
         sample = functools.partial(getattr(self.memory, request.method), *request.args)
         # A foreign sampler may write its next batch into the same arrays.
-        self._last_unplanned = self._submit(lambda: nest.copy(sample()))
+        self._last_unplanned = self._submit(lambda: aligned_copies(sample()))
         return self._last_unplanned
 
     def _submit(self, produce: Callable[[], Any]) -> _Job:
@@ -170,7 +171,7 @@ class StagingArea:
     def _restore(self, snapshot: tuple[Any, ...]) -> None:
         self._queues = {
             Request(method, args): collections.deque(
-                self._submit(functools.partial(nest.copy, batch)) for batch in batches
+                self._submit(functools.partial(aligned_copies, batch)) for batch in batches
             )
             for method, args, batches in snapshot
         }

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from replay import OutOfGraphReplayBuffer, nest
+from replay import OutOfGraphReplayBuffer
+from replay.util import nest
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"

@@ -14,8 +14,8 @@ from replay import (
     OutOfGraphReplayBuffer,
     ReplayElement,
     StagingArea,
-    nest,
 )
+from replay.util import nest
 from tests.helpers import assert_same
 from tests.model import Model
 

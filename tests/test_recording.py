@@ -4,8 +4,9 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer, nest
+from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer
 from replay.recording import RecordReplay, RecordVectorReplay
+from replay.util import nest
 from tests.helpers import transitions
 
 

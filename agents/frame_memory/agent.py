@@ -17,9 +17,9 @@ from agents.frame_memory.playing import Player
 from agents.frame_memory.policies import GreedyEpsilonPolicy
 from agents.frame_memory.preprocessors import Preprocessor
 from agents.learner import Batch, Learner, Roles, compiled
-from replay.core.fields import whole_number
 from replay.core.samplers import make_generator
 from replay.frame_memory import ActionReplayMemory
+from replay.util.checks import whole_number
 
 _EVALUATION_EPSILON = 0.01
 

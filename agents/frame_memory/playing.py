@@ -10,8 +10,8 @@ import numpy as np
 
 from agents.environments import TRUNCATED, GymPreprocessing
 from agents.frame_memory.preprocessors import Preprocessor
-from replay.core.fields import whole_number
 from replay.frame_memory import ActionReplayMemory
+from replay.util.checks import whole_number
 
 
 class Player:

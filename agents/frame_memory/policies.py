@@ -5,8 +5,8 @@ from numpy.typing import ArrayLike
 
 from agents import checks
 from agents.exploration import linearly_decaying_epsilon
-from replay.core.fields import whole_number
 from replay.core.samplers import make_generator
+from replay.util.checks import whole_number
 
 
 class UniformRandomPolicy:

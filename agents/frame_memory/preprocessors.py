@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from agents import checks
-from replay.core.fields import whole_number
+from replay.util.checks import whole_number
 
 _GREY = np.array([0.2989, 0.5870, 0.1140], np.float32)
 

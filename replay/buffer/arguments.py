@@ -5,7 +5,7 @@ import math
 import numbers
 from typing import Any
 
-from replay.core.fields import whole_number
+from replay.util.checks import whole_number
 
 SET_BY_THE_AGENT = ["observation_shape", "stack_size", "update_horizon", "gamma"]
 _ALWAYS_PASSED = frozenset(
@@ -16,10 +16,6 @@ _ALWAYS_PASSED = frozenset(
         *("reward_shape", "reward_dtype"),
     }
 )
-
-
-def optional(name: str, value: Any, minimum: int = 1) -> int | None:
-    return None if value is None else whole_number(name, value, minimum)
 
 
 def check_window(update_horizon: int, gamma: float) -> None:

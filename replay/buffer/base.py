@@ -12,9 +12,9 @@ from replay.buffer.intake import Intake
 from replay.buffer.schema import ReplayElement, Schema
 from replay.core.batches import Batch
 from replay.core.engine import Engine
-from replay.core.fields import whole_number
 from replay.core.gather import NO_ROW
 from replay.core.samplers import Rule
+from replay.util.checks import whole_number
 
 NO_LOCK = contextlib.nullcontext()
 _REMADE = ("_intake", "_writer", "_own_rule")  # Left out of a pickle.

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay import nest
 from replay.buffer.schema import ReplayElement, Schema
 from replay.core.episodes import FINAL, STEP, TERMINAL
 from replay.core.fields import Check, checker, convert
 from replay.core.priorities import Priorities
+from replay.util import nest
 
 Row = tuple[list[Any], int, float]  # Values in column order, flags and priority.
 _FLAGS = np.array([STEP, STEP | TERMINAL, FINAL, STEP | TERMINAL], np.uint8)

@@ -8,10 +8,10 @@ from typing import Any
 from replay.buffer.staged import Stageable
 from replay.checkpoint import names, npy, pickles, writer
 from replay.checkpoint.errors import CheckpointMismatchError
-from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load, RowShapeError
 from replay.checkpoint.saved import MAIN, Dopamines, Ours, open_checkpoint
-from replay.core.fields import whole_number
+from replay.util.checks import whole_number
+from replay.util.folders import Location, open_folder
 
 
 class Persistent(Stageable):

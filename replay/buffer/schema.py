@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from replay import nest
 from replay.core.batches import AFTER, FIRST, Arrays, Element, Recipe
-from replay.core.fields import Field, make_field, whole_number
+from replay.core.fields import Field, make_field
+from replay.util import nest
+from replay.util.checks import whole_number
 
 
 class ReplayElement(NamedTuple):

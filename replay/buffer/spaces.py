@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from replay import nest
+from replay.util import nest
 
 
 class FromEnv:

@@ -13,8 +13,8 @@ from typing import BinaryIO, Self
 
 from replay.checkpoint import manifest, names
 from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError
-from replay.checkpoint.folder import Folder, Location, open_folder
 from replay.checkpoint.manifest import Manifest
+from replay.util.folders import Folder, Location, open_folder
 
 
 class Transaction:

@@ -10,9 +10,9 @@ from isal import igzip
 
 from replay.checkpoint import members, npy
 from replay.checkpoint.errors import reading
-from replay.checkpoint.folder import Folder
 from replay.checkpoint.manifest import Member
 from replay.core.ring import overlaps
+from replay.util.folders import Folder
 
 # Columns stream into the buffer whatever their length. These bound what is held whole.
 MAX_ITEM_BYTES = 1 << 30

@@ -7,9 +7,10 @@ import re
 from typing import Any, NamedTuple
 
 from replay.checkpoint.errors import CheckpointMismatchError, reading
-from replay.checkpoint.folder import Folder
+from replay.util.folders import Folder
 
-FORMAT, VERSION = "staged-replay", 1
+FORMAT = "staged-replay"
+NEWEST_VERSION = 2
 MAX_BYTES = 64 << 20
 
 
@@ -28,9 +29,10 @@ class Manifest:
     state: Any
     items: dict[str, list[Member]]
     retires: str | None  # The suffix of the checkpoint that this one makes stale.
+    version: int = 1  # The lowest that can describe these files.
 
     def encode(self) -> bytes:
-        body = {"format": FORMAT, "version": VERSION, **vars(self)}
+        body = {"format": FORMAT, "version": self.version, **vars(self)}
         body["sha256"] = _digest(body)
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in body.items())
         return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
@@ -45,10 +47,10 @@ def read(folder: Folder, name: str) -> Manifest:
         body = json.loads(data.decode("utf-8-sig"))
         if body.pop("sha256", None) != _digest(body) or body.pop("format") != FORMAT:
             raise ValueError("its checksum is wrong")
-        if (version := body.pop("version")) != VERSION:
+        if (version := body["version"]) not in range(1, NEWEST_VERSION + 1):
             raise CheckpointMismatchError(
-                f"{path} has format version {version}, and this release reads version {VERSION}. "
-                "Upgrade staged-replay."
+                f"{path} has format version {version}, and this release reads up to version "
+                f"{NEWEST_VERSION}. Upgrade staged-replay."
             )
         if not re.fullmatch("[0-9a-f]{16}", body["save_id"]):
             raise ValueError("its save id is malformed")

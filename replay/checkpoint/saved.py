@@ -11,7 +11,7 @@ import numpy as np
 from replay.checkpoint import manifest, members, names, npy, pickles, trees
 from replay.checkpoint.errors import CheckpointMismatchError, damaged, missing, reading
 from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES, File, ListedFile, PlainFile
-from replay.checkpoint.folder import Folder, Location, open_folder
+from replay.util.folders import Folder, Location, open_folder
 
 MAIN = "main"
 _MAX_COUNT = 2**53
@@ -90,7 +90,7 @@ class Ours(Saved):
     def __init__(self, folder: Folder, suffix: str, present: set[str], name: str) -> None:
         super().__init__(folder, suffix, present)
         self._manifest, self.manifest_path = manifest.read(folder, name), folder.path(name)
-        self.format = f"{manifest.FORMAT} {manifest.VERSION}"
+        self.format = f"{manifest.FORMAT} {self._manifest.version}"
         self.items, self.settings = list(self._manifest.items), self._manifest.settings
 
     def require_settings(self, settings: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from replay.checkpoint import commit as single
 from replay.checkpoint import manifest, names, survey
 from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError, reading
-from replay.checkpoint.folder import Folder, Location, open_folder
+from replay.util.folders import Folder, Location, open_folder
 
 FORMAT, VERSION = "staged-replay shards", 1
 _MAX_BYTES = 1 << 20

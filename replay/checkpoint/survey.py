@@ -8,12 +8,12 @@ import numpy as np
 from replay.checkpoint import names
 from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError, reading
 from replay.checkpoint.files import MAX_ITEM_BYTES, File
-from replay.checkpoint.folder import Location
 from replay.checkpoint.saved import MAIN, Dopamines, Layout, Ours, open_checkpoint
 from replay.compat.padding import derive_flags, end_flags
 from replay.core.episodes import FINAL, START, STEP, TERMINAL
 from replay.core.priorities import Priorities
 from replay.core.ring import slots_in_order, written_slots
+from replay.util.folders import Location
 
 _PROBLEMS = (FileNotFoundError, DamagedCheckpointError, CheckpointMismatchError)
 _ALWAYS_STORED = tuple(map(names.column, ("observation", "action", "reward", "terminal")))

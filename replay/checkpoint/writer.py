@@ -12,10 +12,10 @@ import numpy as np
 from replay.checkpoint import members, names, npy, trees
 from replay.checkpoint.commit import Transaction
 from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES
-from replay.checkpoint.folder import Folder
 from replay.checkpoint.manifest import Manifest, Member
 from replay.core.engine import Engine
 from replay.core.ring import overlaps
+from replay.util.folders import Folder
 
 Parts = Iterable[tuple[bytes, Member]]
 

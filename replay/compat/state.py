@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from replay import nest
 from replay.buffer.base import Buffer
 from replay.compat.padding import rebuild_flags
 from replay.compat.validity import invalid_range
 from replay.compat.views import Store, WatchedSet
 from replay.core.episodes import FINAL
-from replay.core.fields import whole_number
+from replay.util import nest
+from replay.util.checks import whole_number
 
 
 class DopamineState(Buffer):

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from replay import nest
 from replay.buffer.base import NO_LOCK
 from replay.buffer.intake import Intake
 from replay.compat import overrides
@@ -17,6 +16,7 @@ from replay.compat.held_episodes import HeldEpisodes
 from replay.compat.surface import DopamineSurface
 from replay.core.batches import Batch
 from replay.core.samplers import Rule
+from replay.util import nest
 
 
 class Subclassable(DopamineSurface):

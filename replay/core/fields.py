@@ -42,21 +42,6 @@ def make_field(name: str, shape: Any, dtype: Any) -> Field:
     return Field(name, sizes, kind if kind.isnative else kind.newbyteorder("="))
 
 
-def whole_number(name: str, value: Any, minimum: float = 1, maximum: float = math.inf) -> int:
-    """`value` as an int. Whole floats pass, because gin files say `1e6`."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, got {value!r}.") from None
-    if number < minimum:
-        raise ValueError(f"{name} must be at least {minimum}, got {number}.")
-    if number > maximum:
-        raise ValueError(f"{name} must be at most {maximum}, got {number}.")
-    return number
-
-
 def convert(field: Field, value: Any, leading: tuple[int, ...] = (), finite: bool = False) -> Any:
     """`value` as an array `[*leading, *field.shape]` of the field's dtype, or a ValueError."""
     try:

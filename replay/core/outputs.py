@@ -10,6 +10,7 @@ import numpy as np
 
 from replay.core.fields import Field
 from replay.core.jit import address_of
+from replay.util import nest
 
 ALIGNMENT = 64  # What TensorFlow and JAX need to take an array without a copy.
 _HUGE_PAGE = 2 << 20
@@ -36,7 +37,13 @@ def _on_huge_pages(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.ndarray(shape, dtype, block, -address_of(block) % _HUGE_PAGE)
 
 
+def aligned_copies(batch: Any) -> Any:
+    """A batch of aligned arrays that share no memory with the given ones."""
+    return nest.map_leaves(aligned_copy, tuple(batch) if isinstance(batch, list) else batch)
+
+
 def aligned_copy(values: Any) -> np.ndarray:
+    """A copy of one array that starts at a multiple of `ALIGNMENT`."""
     array = np.asarray(values)
     if array.dtype.hasobject:
         return array.copy()

@@ -14,10 +14,8 @@ import numpy as np
 from replay.buffer import arguments
 from replay.buffer.schema import ReplayElement
 from replay.checkpoint import remove
-from replay.checkpoint.folder import Location
 from replay.circular_replay_buffer import CHECKPOINT_DURATION, MAX_SAMPLE_ATTEMPTS, Shape
 from replay.compat.subclasses import of_lane
-from replay.core.fields import whole_number
 from replay.core.samplers import make_generator
 from replay.distributed import drawing, saving
 from replay.distributed.cluster import connect
@@ -27,6 +25,8 @@ from replay.distributed.limiter import RateLimiter, not_negative
 from replay.distributed.priorities import Prioritizing
 from replay.distributed.writer import Writer
 from replay.staging import Request
+from replay.util.checks import optional_whole_number, whole_number
+from replay.util.folders import Location
 
 _BLOCK_SIZE = 64
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
@@ -93,7 +93,7 @@ class ShardedReplayBuffer(Prioritizing):
         options = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
         if not prioritized:
             del options["alpha"], options["beta"]
-        self._generator = make_generator(arguments.optional("seed", seed, 0))
+        self._generator = make_generator(optional_whole_number("seed", seed, 0))
         options["seed"] = int(self._generator.integers(2**31))
         options["storage_dir"] = storage_dir and saving.absolute(storage_dir)
         shards = whole_number("num_shards", num_shards)

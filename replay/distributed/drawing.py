@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from replay import nest
 from replay.core.outputs import aligned_empty
 from replay.core.sum_tree import Tree
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import Layout
 from replay.staging import Request
+from replay.util import nest
 
 
 def split(masses: np.ndarray, fractions: np.ndarray) -> np.ndarray:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from replay import nest
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
 from replay.prioritized_replay_buffer import OutOfGraphPrioritizedReplayBuffer
+from replay.util import nest
 
 _ROW_BITS = 43  # The other 20 bits of a key count the times that its shard was restored.
 

@@ -7,7 +7,7 @@ from typing import Any
 import gin
 import numpy as np
 
-from replay.core.fields import whole_number
+from replay.util.checks import whole_number
 
 
 @gin.configurable

@@ -5,10 +5,10 @@ import os
 import secrets
 
 from replay.checkpoint import CheckpointMismatchError, names, sharded
-from replay.checkpoint.folder import Location
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import Layout
 from replay.distributed.shard import Source
+from replay.util.folders import Location
 
 _SOURCES_KEPT = 4
 

@@ -8,9 +8,9 @@ import numpy as np
 from replay.core.samplers import make_generator
 from replay.drivers.policies import PyPolicy
 from replay.drivers.specs import ArraySpec, BoundedArraySpec
-from replay.drivers.structure import flatten
 from replay.drivers.time_steps import TimeStep
 from replay.drivers.trajectories import PolicyStep
+from replay.util.nest import flatten
 
 
 class AgentPolicy(PyPolicy):

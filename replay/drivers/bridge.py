@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from replay.drivers.structure import flatten, flatten_like, map_structure, pack
 from replay.graph import tensors
+from replay.util.nest import flatten, flatten_like, map_structure, pack
 
 _Callable = TypeVar("_Callable", bound=Callable[..., Any])
 

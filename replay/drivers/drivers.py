@@ -6,8 +6,8 @@ from replay.drivers.bridge import tensorflow, untraced
 from replay.drivers.environments import PyEnvironment
 from replay.drivers.loop import UNLIMITED, Driver, Limits, Observers, limit
 from replay.drivers.policies import PyPolicy
-from replay.drivers.structure import flatten
 from replay.drivers.time_steps import TimeStep
+from replay.util.nest import flatten
 
 
 class PyDriver(Driver):

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from replay.drivers import time_steps
-from replay.drivers.structure import flatten_like, map_structure, pack
 from replay.drivers.time_steps import LAST, TimeStep
+from replay.util.nest import flatten_like, map_structure, pack
 
 
 class PyEnvironment(abc.ABC):

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.fields import whole_number
 from replay.core.samplers import make_generator
 from replay.drivers.bridge import on_host, shape_of, tensorflow, untraced
 from replay.drivers.episode_store import NO_EPISODE, EpisodeStore
 from replay.drivers.specs import with_leading
 from replay.drivers.trajectories import Trajectory
 from replay.drivers.trajectory_buffer import ID, BufferInfo, Shape, TrajectoryBuffer
+from replay.util.checks import whole_number
 
 
 class EpisodicReplayBuffer(TrajectoryBuffer):

@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode
 
 from replay.drivers.environments import PyEnvironment
 from replay.drivers.specs import BoundedArraySpec
-from replay.drivers.structure import flatten, flatten_like, is_leaf, map_structure
 from replay.drivers.time_steps import FIRST, LAST, MID, TimeStep, restart
+from replay.util.nest import flatten, flatten_like, is_leaf, map_structure
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 

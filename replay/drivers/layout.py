@@ -6,7 +6,7 @@ import numpy as np
 
 from replay.core.fields import Field, convert
 from replay.drivers.specs import to_array_spec
-from replay.drivers.structure import flatten, flatten_like, keys_of, pack
+from replay.util.nest import flatten, flatten_like, keys_of, pack
 
 
 class Layout:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.core.fields import whole_number
 from replay.drivers.bridge import is_tensor, is_tracing, tensorflow, untraced
 from replay.drivers.time_steps import FIRST, LAST, TimeStep
 from replay.drivers.trajectories import PolicyStep, Transition, from_transition
+from replay.util.checks import whole_number
 
 Observers = Sequence[Callable[[Any], object]] | None
 Carry = tuple[TimeStep, Any, Any, Any, Any]  # A time step, the policy's state, and three counts.

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.fields import whole_number
 from replay.drivers.bridge import is_tracing, on_host, tensorflow, untraced
 from replay.drivers.observers import RowObserver
-from replay.drivers.structure import flatten, map_structure, pack
 from replay.drivers.time_steps import FIRST, LAST
 from replay.drivers.trajectories import Trajectory
+from replay.util.checks import whole_number
+from replay.util.nest import flatten, map_structure, pack
 
 
 class _Metric(RowObserver):

@@ -7,9 +7,9 @@ import numpy as np
 
 from replay.drivers.bridge import is_tracing, on_host, to_numpy, untraced
 from replay.drivers.other_buffers import as_main_api
-from replay.drivers.structure import map_structure
 from replay.drivers.time_steps import FIRST, LAST, TimeStep
 from replay.drivers.trajectories import Trajectory, from_transition
+from replay.util.nest import map_structure
 
 
 @untraced

@@ -7,9 +7,9 @@ import numpy as np
 
 from replay.drivers.bridge import on_host, tensorflow, untraced
 from replay.drivers.specs import from_spec, to_array_spec, with_leading
-from replay.drivers.structure import flatten, map_structure
 from replay.drivers.time_steps import TimeStep
 from replay.drivers.trajectories import PolicyStep, Trajectory, from_transition
+from replay.util.nest import flatten, map_structure
 
 
 class _Specs:

@@ -8,9 +8,9 @@ import numpy as np
 from replay.core.samplers import make_generator
 from replay.drivers.policies import PyPolicy, TFPyPolicy
 from replay.drivers.specs import BoundedArraySpec
-from replay.drivers.structure import flatten, is_leaf, pack
 from replay.drivers.time_steps import TimeStep
 from replay.drivers.trajectories import PolicyStep
+from replay.util.nest import flatten, is_leaf, pack
 
 
 class RandomPyPolicy(PyPolicy):

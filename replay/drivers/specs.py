@@ -8,7 +8,7 @@ import numpy as np
 
 from replay.core.fields import make_field
 from replay.drivers.bridge import tensorflow
-from replay.drivers.structure import map_structure
+from replay.util.nest import map_structure
 
 
 class ArraySpec:

@@ -4,11 +4,11 @@ import abc
 from collections.abc import Callable
 from typing import Any, Self
 
-from replay.core.fields import whole_number
 from replay.drivers.bridge import on_host, untraced
 from replay.drivers.environments import BatchedPyEnvironment, PyEnvironment
 from replay.drivers.specs import from_spec, with_leading
 from replay.drivers.time_steps import TimeStep
+from replay.util.checks import whole_number
 
 
 class TFEnvironment(abc.ABC):

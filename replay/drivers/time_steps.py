@@ -6,7 +6,7 @@ import numpy as np
 
 from replay.drivers.bridge import array_module, shape_of, tensorflow, untraced
 from replay.drivers.specs import ArraySpec, BoundedArraySpec, from_spec, to_array_spec
-from replay.drivers.structure import flatten, map_structure
+from replay.util.nest import flatten, map_structure
 
 
 class StepType:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.core.fields import whole_number
 from replay.drivers.bridge import on_host, tensorflow, untraced
 from replay.drivers.layout import Layout
 from replay.drivers.specs import ArraySpec, with_leading
-from replay.drivers.structure import without_lists
+from replay.util.checks import whole_number
+from replay.util.nest import without_lists
 
 ID = ArraySpec((), np.int64)
 _PROBABILITY = ArraySpec((), np.float32)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from replay.drivers.bridge import array_module, tensorflow, untraced
-from replay.drivers.structure import map_structure
 from replay.drivers.time_steps import FIRST, LAST, TimeStep
 from replay.drivers.trajectories import PolicyStep, Trajectory, Transition
+from replay.util.nest import map_structure
 
 
 @untraced

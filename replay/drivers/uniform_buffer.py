@@ -8,7 +8,6 @@ import numpy as np
 
 from replay.core.engine import Engine
 from replay.core.episodes import STEP, Episodes
-from replay.core.fields import whole_number
 from replay.core.gather import Gather, Move
 from replay.core.outputs import aligned_empty
 from replay.core.ring import Ring, slots_in_order
@@ -17,6 +16,7 @@ from replay.core.storage import make_columns
 from replay.drivers.bridge import on_host, untraced
 from replay.drivers.specs import with_leading
 from replay.drivers.trajectory_buffer import BufferInfo, Shape, TrajectoryBuffer
+from replay.util.checks import whole_number
 
 
 class TFUniformReplayBuffer(TrajectoryBuffer):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from replay import nest
 from replay.core.jit import address_of
 from replay.core.outputs import ALIGNMENT
+from replay.util import nest
 
 _DLPACK_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 

@@ -5,12 +5,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from replay import nest
 from replay.buffer.schema import ReplayElement
-from replay.core.fields import whole_number
+from replay.core.outputs import aligned_copies
 from replay.graph import tensors
 from replay.graph.foreign import TupleMemory
 from replay.staging import StagingArea
+from replay.util.checks import whole_number
 
 _SHORTCUTS = {
     **{"states": "state", "actions": "action", "rewards": "reward", "next_states": "next_state"},
@@ -119,7 +119,7 @@ class Wrapper:
         args = () if batch_size is None and not length else (batch_size, *length)
         batch = getattr(source, method)(*args)
         if source is not self.memory or source._samples_its_own_way():
-            batch = nest.copy(batch)
+            batch = aligned_copies(batch)
         return tensors.to_tensors(batch, self._device)
 
     def _specs(self, batch_size: int | None, length: int | None) -> dict[str, Any]:

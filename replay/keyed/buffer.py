@@ -7,8 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from replay.checkpoint.folder import Location
-from replay.core.fields import whole_number
 from replay.core.jit import brief
 from replay.core.samplers import make_generator
 from replay.core.storage import make_columns, named_files
@@ -16,6 +14,8 @@ from replay.keyed import checkpoints, files
 from replay.keyed.intake import Intake
 from replay.keyed.layout import Layout
 from replay.keyed.store import Store, private_values, ring_capacity
+from replay.util.checks import whole_number
+from replay.util.folders import Location
 
 Arrays = dict[str, np.ndarray]
 _RETIRED_KEYWORDS = ("obs_shape", "act_dim", "is_discrete_action")

@@ -6,11 +6,11 @@ import numpy as np
 
 from replay.checkpoint import names, writer
 from replay.checkpoint.errors import reading
-from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load
 from replay.checkpoint.saved import open_of_kind
-from replay.core.fields import whole_number
 from replay.keyed.store import Store, private_values
+from replay.util.checks import whole_number
+from replay.util.folders import Location, open_folder
 
 KIND = "keyed"
 

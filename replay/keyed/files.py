@@ -9,8 +9,8 @@ import numpy as np
 
 from replay.checkpoint import members, npy, pickles
 from replay.checkpoint.errors import reading
-from replay.checkpoint.folder import Folder
 from replay.core.storage import available_memory
+from replay.util.folders import Folder
 
 File = str | os.PathLike[str] | BinaryIO
 Arrays = dict[str, np.ndarray]

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from replay.core.batches import AFTER, FIRST, LAST, Element, Recipe
-from replay.core.fields import Field, make_field, whole_number
+from replay.core.fields import Field, make_field
+from replay.util.checks import whole_number
 
 # For rows that `load_transitions` brings in already summed. Negative for all other rows.
 GIVEN_DISCOUNT = "$discount$"

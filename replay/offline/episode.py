@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from replay.core.fields import whole_number
 from replay.offline import arrays
 from replay.offline.store import Rows, Store, draw_masks
 from replay.offline.transition import Transition, view_of
+from replay.util.checks import whole_number
 
 
 class Episode:

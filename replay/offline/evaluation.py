@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.fields import whole_number
 from replay.core.samplers import make_generator
 from replay.offline.arrays import is_image
 from replay.offline.scorers import Episodes, Scorer, view_for
+from replay.util.checks import whole_number
 
 
 def evaluate_on_environment(

@@ -10,12 +10,12 @@ from typing import Any
 
 from replay.checkpoint import list_checkpoints
 from replay.checkpoint.errors import damaged, reading
-from replay.checkpoint.folder import Location
-from replay.core.fields import whole_number
 from replay.core.storage import available_memory
 from replay.offline import shards
 from replay.offline.dataset import MDPDataset
 from replay.offline.formats import checkpoints, common, cpprb, hdf5, minari, records
+from replay.util.checks import whole_number
+from replay.util.folders import Location
 
 WRITTEN = "replay", *hdf5.LAYOUTS, "minari"
 _ROLES = "observation", "next_observation", "action", "reward", "terminal"

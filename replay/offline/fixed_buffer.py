@@ -15,7 +15,6 @@ import numpy as np
 from replay.buffer.schema import ReplayElement, Schema
 from replay.checkpoint import names, writer
 from replay.checkpoint.errors import CheckpointMismatchError, reading
-from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.loader import Load
 from replay.checkpoint.saved import open_of_kind
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
@@ -23,7 +22,6 @@ from replay.compat.padding import rebuild_flags
 from replay.core.batches import Batch
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL, STEP, TERMINAL, Episodes
-from replay.core.fields import whole_number
 from replay.core.gather import NO_ROW
 from replay.core.ring import Ring
 from replay.core.samplers import Rule, UniformSampler, make_generator
@@ -32,6 +30,8 @@ from replay.offline import shards
 from replay.offline.rotation import Rotation
 from replay.restore import saved_arguments
 from replay.staging import Request, StagingArea
+from replay.util.checks import whole_number
+from replay.util.folders import Location, open_folder
 
 _KIND = "fixed"
 _DRAWS_PER_BATCH = 1 << 48

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from replay.checkpoint import list_checkpoints
 from replay.checkpoint.errors import CheckpointMismatchError, reading
-from replay.checkpoint.folder import Location, open_folder
 from replay.checkpoint.saved import MAIN, Dopamines, Layout, Ours, open_checkpoint
+from replay.util.folders import Location, open_folder
 
 LOGS = "replay_logs"
 INDEX = "shards.json"  # Marks a folder of shards, and says at which step of its run each starts.

@@ -13,10 +13,11 @@ from replay.core.batches import AFTER, FIRST, Arrays, Element, Planner, Recipe
 from replay.core.columns import Column, MemoryColumn
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL, START, STEP, TERMINAL, Episodes
-from replay.core.fields import Field, whole_number
+from replay.core.fields import Field
 from replay.core.ring import Ring
 from replay.core.samplers import UniformSampler, make_generator
 from replay.offline.arrays import is_image
+from replay.util.checks import whole_number
 
 _MOST_ENGINES = 4
 

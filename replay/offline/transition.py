@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from replay.core.episodes import FINAL, START, TERMINAL
-from replay.core.fields import whole_number
 from replay.offline import arrays
 from replay.offline.store import Rows, Store, View
+from replay.util.checks import whole_number
 
 
 def _attribute(name: str, read: Callable[[Any, int], Any]) -> Any:

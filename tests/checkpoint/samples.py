@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from replay import OutOfGraphPrioritizedReplayBuffer, ReplayElement, StagingArea, nest
+from replay import OutOfGraphPrioritizedReplayBuffer, ReplayElement, StagingArea
+from replay.util import nest
 from tests.helpers import counter, play
 
 

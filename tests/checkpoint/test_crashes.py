@@ -11,7 +11,7 @@ import fsspec
 import pytest
 
 from replay import checkpoint
-from replay.checkpoint.folder import Folder, RemoteFolder
+from replay.util.folders import Folder, RemoteFolder
 from tests.helpers import assert_same, content, counter, play
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from replay import OutOfGraphPrioritizedReplayBuffer, checkpoint
 from replay.checkpoint import CheckpointMismatchError, DamagedCheckpointError, manifest, npy
-from replay.checkpoint.folder import Folder
+from replay.util.folders import Folder
 from tests.checkpoint.test_dopamine_files import buffer_for
 from tests.helpers import DATA, assert_same, content, counter, play
 

@@ -13,9 +13,10 @@ import psutil
 import pytest
 from scipy import stats
 
-from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer, ReplayElement, nest
+from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer, ReplayElement
 from replay import checkpoint as checkpoints
 from replay.distributed import RateLimiter, ShardedReplayBuffer, connect
+from replay.util import nest
 from tests.distributed.helpers import (
     PATIENCE,
     SAMPLE,

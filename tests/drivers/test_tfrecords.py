@@ -14,8 +14,8 @@ from tensorflow.core.protobuf.struct_pb2 import StructuredValue
 
 from replay import drivers
 from replay.drivers import ArraySpec, TFRecordObserver, load_tfrecord_dataset
-from replay.drivers.structure import flatten, keys_of
 from replay.drivers.tfrecords import framing, spec_file
+from replay.util.nest import flatten, keys_of
 from tests.drivers.mocks import (
     CYCLE,
     Counter,

@@ -11,8 +11,8 @@ from replay import (
     ReplayElement,
     WrappedPrioritizedReplayBuffer,
     WrappedReplayBuffer,
-    nest,
 )
+from replay.util import nest
 from tests.helpers import assert_same, counter, play, run_python
 
 staged_or_not = pytest.mark.parametrize("use_staging", [False, True])

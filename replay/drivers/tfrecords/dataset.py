@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from replay.core.fields import whole_number
 from replay.drivers.bridge import tensorflow, untraced
 from replay.drivers.layout import Layout
-from replay.drivers.structure import without_lists
 from replay.drivers.tfrecords import examples, framing, spec_file
 from replay.drivers.time_steps import FIRST
 from replay.drivers.trajectories import Trajectory
+from replay.util.checks import whole_number
+from replay.util.nest import without_lists
 
 File = str | os.PathLike[str]
 _BLOCK_BYTES, _BLOCK_ROWS = 1 << 22, 4096  # Rows are decoded a block at a time.

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from replay.core.fields import whole_number
 from replay.drivers.bridge import on_host, tensorflow, untraced
 from replay.drivers.layout import Layout
 from replay.drivers.tfrecords import examples, spec_file
 from replay.drivers.time_steps import FIRST, LAST
+from replay.util.checks import whole_number
 
 
 @untraced

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from replay import nest
 from replay.checkpoint.errors import reading
 from replay.offline import arrays
 from replay.offline.dataset import MDPDataset
@@ -19,6 +18,7 @@ from replay.offline.episode import Episode
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
 from replay.offline.formats.hdf5 import Members
+from replay.util import nest
 
 _METADATA, _MAIN = "metadata.json", "main_data.hdf5"
 _MAX_METADATA_BYTES = 64 << 20

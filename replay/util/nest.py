@@ -1,10 +1,10 @@
-"""Walking records: nested dicts, lists, tuples and named tuples. `None` and `()` hold no leaf.
+"""Walking trees: nested dicts, lists, tuples and named tuples. `None` and `()` hold no leaf.
 
 The first tree of a call is the template. Other trees are read only as deep as it goes, so a list
 in the place of one of its leaves is a value.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 Path = tuple[Any, ...]
@@ -21,12 +21,16 @@ def keys_of(template: Any) -> list[str]:
 
 
 def flatten(tree: Any) -> list[Any]:
+    """The leaves, in order."""
     return flatten_like(tree, tree)
 
 
-def flatten_like(template: Any, tree: Any) -> list[Any]:
-    """What `tree` has at each leaf of `template`, or a ValueError that says where they differ."""
-    return [value for _, value in _walk(template, tree, ())]
+def flatten_like(template: Any, tree: Any, root: Path = ()) -> list[Any]:
+    """What `tree` has at each leaf of `template`.
+
+    If they differ in form, the ValueError says where, by a path that starts with `root`.
+    """
+    return [value for _, value in _walk(template, tree, root)]
 
 
 def pack(template: Any, values: Iterable[Any]) -> Any:
@@ -42,6 +46,33 @@ def map_structure(function: Callable[..., Any], template: Any, *others: Any) -> 
     return pack(template, map(function, *(flatten_like(template, t) for t in (template, *others))))
 
 
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """`map_structure` for a tree of values with no template: a list counts as one array."""
+    return _rebuild(tree, function, tuple)
+
+
+def paths(tree: Any, prefix: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each value of nested dicts, with the keys that lead to it. A shape counts as one value."""
+    if isinstance(tree, Mapping):
+        for key, value in tree.items():
+            yield from paths(value, (*prefix, key))
+    else:
+        yield prefix, tree
+
+
+def from_paths(items: Iterable[tuple[Path, Any]]) -> Any:
+    """The inverse of `paths`."""
+    tree: dict[str, Any] = {}
+    for path, value in items:
+        if not path:
+            return value
+        branch = tree
+        for key in path[:-1]:
+            branch = branch.setdefault(key, {})
+        branch[path[-1]] = value
+    return tree
+
+
 def without_lists(tree: Any) -> Any:
     """A tree with tuples for lists, which `tf.data` would take for tensors."""
     if isinstance(tree, Mapping):
@@ -53,17 +84,18 @@ def without_lists(tree: Any) -> Any:
 
 
 def is_leaf(tree: Any) -> bool:
+    """Whether this is a value, and not a container or None."""
     return tree is not None and not isinstance(tree, tuple | list | Mapping)
 
 
-def _rebuild(tree: Any, function: Callable[[Any], Any]) -> Any:
-    if isinstance(tree, tuple | list):
-        children = [_rebuild(child, function) for child in tree]
+def _rebuild(tree: Any, function: Callable[[Any], Any], sequences: Any = tuple | list) -> Any:
+    if isinstance(tree, sequences):
+        children = [_rebuild(child, function, sequences) for child in tree]
         if hasattr(tree, "_fields"):
-            return tree._make(children)  # type: ignore[union-attr]
+            return tree._make(children)
         return children if isinstance(tree, list) else tuple(children)
     if isinstance(tree, Mapping):
-        return {key: _rebuild(child, function) for key, child in tree.items()}
+        return {key: _rebuild(child, function, sequences) for key, child in tree.items()}
     return None if tree is None else function(tree)
 
 
