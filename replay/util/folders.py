@@ -1,16 +1,12 @@
 """The few file operations that checkpoints need, on a local folder or through fsspec."""
 
 import contextlib
-import errno
 import os
-import sys
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-if sys.platform == "darwin":
-    import fcntl
-
-Location = str | os.PathLike[str]
+from replay.util import atomic
+from replay.util.paths import Location, is_url, path_or_url
 
 
 class Folder:
@@ -47,7 +43,11 @@ class Folder:
         with open(self.path(name), "wb") as file:
             yield file
             file.flush()
-            _sync(file.fileno())
+            atomic.sync_file(file.fileno())
+
+    def write(self, name: str, content: bytes) -> None:
+        """Replaces a file, all or nothing."""
+        atomic.write(self.path(name), content)
 
     def rename(self, old: str, new: str) -> None:
         os.replace(self.path(old), self.path(new))
@@ -58,16 +58,7 @@ class Folder:
 
     def sync(self) -> None:
         """Makes the creations, renames and deletions so far survive a power cut."""
-        if sys.platform == "win32":  # It cannot open a folder.
-            return
-        handle = os.open(self.location, os.O_RDONLY)
-        try:
-            _sync(handle)
-        except OSError as error:
-            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some mounts cannot do it.
-                raise
-        finally:
-            os.close(handle)
+        atomic.sync_folder(self.location)
 
 
 class RemoteFolder(Folder):
@@ -109,6 +100,9 @@ class RemoteFolder(Folder):
         with self._system.open(f"{self._root}/{name}", "wb") as file:
             yield file
 
+    def write(self, name: str, content: bytes) -> None:
+        self._system.pipe_file(f"{self._root}/{name}", content)
+
     def rename(self, old: str, new: str) -> None:
         # Not `mv`, which would read brackets in a name as a pattern.
         self._system.cp_file(f"{self._root}/{old}", f"{self._root}/{new}")
@@ -122,13 +116,9 @@ class RemoteFolder(Folder):
         pass
 
 
-def open_folder(location: Location) -> Folder:
-    text = os.fsdecode(location).removeprefix("file://")
-    return RemoteFolder(text) if "://" in text else Folder(text or ".")
-
-
-def _sync(handle: int) -> None:
-    os.fsync(handle)
-    if sys.platform == "darwin":  # There, fsync leaves the data in the drive's cache.
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(handle, fcntl.F_FULLFSYNC)
+def open_folder(location: Location | Folder) -> Folder:
+    """Returns the folder at a path or a URL, which need not exist yet."""
+    if isinstance(location, Folder):
+        return location
+    text = path_or_url(location)
+    return RemoteFolder(text) if is_url(text) else Folder(text or ".")
