@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from agents.atari import AtariPreprocessing, create_atari_environment
-    from agents.config.loading import load_gin_configs
     from agents.dqn_agent import DQNAgent
     from agents.environments import GymPreprocessing, create_gym_environment
     from agents.exploration import identity_epsilon, linearly_decaying_epsilon, tsallis_entropy
-    from agents.factories import create_agent, create_runner
+    from agents.factories import create_agent, create_runner, load_gin_configs
     from agents.implicit_quantile_agent import ImplicitQuantileAgent
     from agents.networks import DataEfficientNetwork, DenseNetwork, NatureNetwork, Torso
     from agents.optimizers import AdamOptimizer, RMSPropOptimizer
@@ -50,7 +49,6 @@ _MODULES = (
     "exploration",
     "environments",
     "atari",
-    "config.loading",
     "networks",
     "optimizers",
     "factories",

@@ -6,8 +6,8 @@ import gin
 import gymnasium
 import numpy as np
 
-from agents import checks
 from agents.environments import TRUNCATED, GymPreprocessing
+from replay.util import checks
 
 
 @gin.configurable
@@ -90,7 +90,7 @@ def create_atari_environment(
         f"ALE/{game_name}-v5",
         frameskip=1,
         repeat_action_probability=0.25 if sticky_actions else 0.0,
-        max_num_frames_per_episode=100_000,
+        max_num_frames_per_episode=108_000,  # Half an hour: 27,000 steps of four frames.
         obs_type="ram",  # The cheapest kind: screens are read only for the frames that are seen.
         disable_env_checker=True,
     )

@@ -1,6 +1,5 @@
 """Plays a trained agent through a driver, into a replay checkpoint or a record file."""
 
-import os
 import statistics
 import tempfile
 from collections.abc import Callable
@@ -10,11 +9,12 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
-from agents.environments import TRUNCATED
+from agents.episodes import Game
 from agents.trained import Trained
 from replay import OutOfGraphReplayBuffer, drivers
 from replay.core.fields import Field, convert
 from replay.restore import restore_buffer
+from replay.util import atomic, checks
 
 
 class RunEnvironment(drivers.PyEnvironment):
@@ -25,10 +25,12 @@ class RunEnvironment(drivers.PyEnvironment):
 
     def __init__(self, player: Trained, seeds: np.random.Generator) -> None:
         agent = player.agent
-        self._game, self._limit = player.environment, player.max_steps_per_episode
+        self._environment = player.environment
+        self._limit = player.max_steps_per_episode
         self._field = Field("observation", agent.observation_shape, agent.observation_dtype)
-        self._num_actions, self._seeds = agent.num_actions, seeds
-        self._over, self._steps, self._total = True, 0, 0.0
+        self._num_actions = agent.num_actions
+        self._seeds = seeds
+        self._game: Game | None = None
         self._observation: Any = None
         self.returns: list[float] = []  # Of whole games.
 
@@ -39,30 +41,29 @@ class RunEnvironment(drivers.PyEnvironment):
         return drivers.BoundedArraySpec((), np.int32, 0, self._num_actions - 1, "action")
 
     def _reset(self) -> drivers.TimeStep:
-        if self._over:
-            if hasattr(self._game, "seed"):
-                self._game.seed(int(self._seeds.integers(2**31)))
-            self._see(self._game.reset())
-            self._over, self._steps, self._total = False, 0, 0.0
+        if self._game is None or self._game.over:
+            self._game = Game(self._environment, int(self._seeds.integers(2**31)), self._limit)
+            self._see(self._game.first_observation)
+            checks.finite("The observation", self._observation)
         return drivers.restart(self._observation)
 
     def _step(self, action: Any) -> drivers.TimeStep:
-        observation, reward, done, info = self._game.step(int(action))
-        self._see(observation)
-        self._steps, self._total = self._steps + 1, self._total + float(reward)
-        self._over = getattr(self._game, "game_over", done) or self._steps >= self._limit
-        if self._over:
-            self.returns.append(self._total)
-        if done and not (info or {}).get(TRUNCATED):
-            return drivers.termination(self._observation, reward)
-        build = drivers.truncation if done or self._over else drivers.transition
-        return build(self._observation, reward)
+        assert self._game is not None
+        step = self._game.step(int(action))
+        self._see(step.observation)
+        if self._game.over:
+            self.returns.append(self._game.total)
+        if step.terminal:
+            return drivers.termination(self._observation, step.reward)
+        checks.finite("The observation", self._observation)
+        build = drivers.truncation if step.ended else drivers.transition
+        return build(self._observation, step.reward)
 
     def _see(self, observation: Any) -> None:
         self._observation = convert(self._field, np.array(observation).reshape(self._field.shape))
 
     def close(self) -> None:
-        getattr(self._game, "close", lambda: None)()
+        getattr(self._environment, "close", lambda: None)()
 
 
 class Collection:
@@ -97,15 +98,11 @@ class Collection:
 
     def write_records(self, path: Path) -> None:
         """Writes `path` and its `.spec` file, which get their names only once they are whole."""
-        partial = path.with_name(f"{path.name}.part")
-        try:
-            with drivers.TFRecordObserver(partial, self._policy.trajectory_spec, True) as observer:
-                self._play(observer)
-            os.replace(f"{partial}.spec", f"{path}.spec")
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
-            Path(f"{partial}.spec").unlink(missing_ok=True)
+        with (
+            atomic.replacing(path) as new,
+            drivers.TFRecordObserver(new, self._policy.trajectory_spec, True) as observer,
+        ):
+            self._play(observer)
 
     def write_checkpoint(self, directory: Path) -> None:
         """Writes checkpoint 0 of a buffer with the agent's settings, just large enough for all."""

@@ -13,11 +13,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from agents import checks, exploration, losses, networks, optimizers
+from agents import exploration, losses, networks, optimizers
 from agents.learner import Batch, Learner, Roles, available_device, compiled
-from agents.offline.protocol import Predicting
 from agents.persistence import Persistent
+from agents.predicting import Predicting
 from replay.circular_replay_buffer import WrappedReplayBuffer
+from replay.util import atomic, checks
 
 
 @gin.configurable
@@ -177,7 +178,8 @@ class DQNAgent(Persistent, Predicting):
         plain = [networks.without_noise(n) if self.noisy else n for n in self._learner.online]
         values = [self._exported_values(network, states) for network in plain]
         best = values[0] if len(values) == 1 else keras.ops.maximum(*values)
-        keras.Model(states, best, name="q_values").save(path)
+        with atomic.replacing(path) as new:
+            keras.Model(states, best, name="q_values").save(new)
 
     def close(self) -> None:
         """Stops the replay buffer's workers."""

@@ -5,16 +5,19 @@
 a time limit from a terminal. `seed(n)` makes the next episode depend on n alone.
 """
 
+import importlib
 import logging
+import math
 import re
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gin
 import gymnasium
 import numpy as np
 
-from agents import checks
+from replay.util import checks
 
 TRUNCATED = "TimeLimit.truncated"
 
@@ -28,7 +31,15 @@ class GymPreprocessing:
         if not isinstance(environment.action_space, gymnasium.spaces.Discrete):
             name = environment.spec.id if environment.spec else type(environment).__name__
             raise ValueError(
-                f"The agents need discrete actions, but {name} has {environment.action_space}."
+                f"The agents need discrete actions, but {name} has {environment.action_space}. "
+                "Choose some: gymnasium.wrappers.TransformAction(env, lambda i: choices[i], "
+                "gymnasium.spaces.Discrete(len(choices)))."
+            )
+        if not environment.observation_space.is_np_flattenable:
+            raise ValueError(
+                "The agents need observations of a fixed size, got "
+                f"{environment.observation_space}. Map them into a Box: "
+                "gymnasium.wrappers.TransformObservation(env, to_array, box)."
             )
         if not isinstance(environment.observation_space, gymnasium.spaces.Box):
             environment = gymnasium.wrappers.FlattenObservation(environment)
@@ -51,11 +62,11 @@ class GymPreprocessing:
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
         """Takes the action numbered `action`, counted from zero."""
-        result = self.environment.step(int(self.action_space.start) + action)
+        result = self.environment.step(int(self.action_space.start) + checks.plain(action))
         observation, reward, terminated, truncated, info = result
         self.game_over = bool(terminated or truncated)
         info = {**info, TRUNCATED: bool(truncated and not terminated)}
-        return observation, float(reward), self.game_over, info
+        return observation, as_reward(reward), self.game_over, info
 
     def render(self) -> Any:
         """Returns the present picture [H, W, 3], given `render_mode="rgb_array"`."""
@@ -64,6 +75,26 @@ class GymPreprocessing:
     def close(self) -> None:
         """Frees the environment."""
         self.environment.close()
+
+
+def open_environment(create_environment_fn: Callable[..., Any]) -> Any:
+    """Calls the function, and adapts its result if that is a bare Gymnasium environment."""
+    environment = create_environment_fn()
+    if isinstance(environment, gymnasium.vector.VectorEnv):
+        environment.close()
+        raise ValueError("An agent plays one environment: use gymnasium.make, not make_vec.")
+    return GymPreprocessing(environment) if isinstance(environment, gymnasium.Env) else environment
+
+
+def as_reward(value: Any) -> float:
+    """Returns an environment's reward as a float, or raises ValueError."""
+    try:
+        reward = float(checks.plain(value))
+    except (TypeError, ValueError):
+        reward = math.nan
+    if not math.isfinite(reward):
+        raise ValueError(f"The environment's reward must be one finite number, got {value!r}.")
+    return reward
 
 
 @gin.configurable
@@ -78,6 +109,7 @@ def create_gym_environment(
 ) -> GymPreprocessing:
     """Opens `<environment_name>-<version>`, or `environment_name` if it has its own version.
 
+    In "module:Env-v0", the module is imported first, to register the environment.
     The runner's `max_steps_per_episode` stands in for the environment's own time limit, unless
     `keep_time_limit`. `observed_indices` hides all other values of a vector observation.
     `options` go to `gymnasium.make`.
@@ -89,6 +121,12 @@ def create_gym_environment(
         arguments["render_mode"] = render_mode
     if not keep_time_limit:
         arguments.setdefault("max_episode_steps", -1)
+    module, _, environment_name = environment_name.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise ValueError(f"Cannot import {module} for {environment_name}: {error}.") from error
     versioned = re.search(r"-v\d+$", environment_name)
     name = _registered(environment_name if versioned else f"{environment_name}-{version}")
     try:
@@ -107,6 +145,8 @@ def _registered(name: str) -> str:
     if name in gymnasium.registry:
         return name
     stem, _, version = name.rpartition("-v")
+    if version == "0" and stem in gymnasium.registry:  # It was registered without a version.
+        return stem
     versions = [
         spec.version
         for spec in gymnasium.registry.values()

@@ -1,14 +1,17 @@
-"""Builds the agent and the runner that a gin configuration names."""
+"""Loads a gin configuration, and builds the agent and the runner that it names.
+
+Importing this module makes gin know every name of the package.
+"""
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gin
 
-from agents import checks
-from agents.config import registry
+from agents.config import files, registry
+from agents.config.loading import Loader
 from agents.distributed.agent import ApexAgent
 from agents.distributed.runner import ApexRunner
 from agents.dqn_agent import DQNAgent
@@ -17,6 +20,7 @@ from agents.offline.runner import OfflineRunner
 from agents.quantile_agent import QuantileAgent
 from agents.rainbow_agent import RainbowAgent
 from agents.runner import Runner, TrainRunner
+from replay.util import checks
 
 AGENTS: dict[str, type[DQNAgent]] = {
     "dqn": DQNAgent,
@@ -31,6 +35,24 @@ SCHEDULES: dict[str, Callable[..., Runner]] = {
     "offline": OfflineRunner,
     "apex": ApexRunner,
 }
+
+
+def load_gin_configs(
+    gin_files: Sequence[str | os.PathLike[str]], gin_bindings: Sequence[str] = ()
+) -> None:
+    """Applies the files, which may be the bare names of shipped ones, and then the bindings.
+
+    An unknown name, or a value of the wrong type, raises ValueError.
+    """
+    if isinstance(gin_files, str) or isinstance(gin_bindings, str):
+        raise TypeError("gin_files and gin_bindings are lists of strings, not strings.")
+    paths = [files.locate(name) for name in gin_files]
+    loader = Loader()
+    for path in paths:
+        loader.load_file(path)
+    for binding in gin_bindings or ():
+        loader.load_text(binding.strip())
+    loader.check_values()
 
 
 @gin.configurable

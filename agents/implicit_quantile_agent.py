@@ -8,9 +8,10 @@ import numpy as np
 import tensorflow as tf
 from keras import ops
 
-from agents import checks, losses, networks
+from agents import losses, networks
 from agents.learner import Batch, Roles
 from agents.rainbow_agent import RainbowAgent
+from replay.util import checks
 
 
 @gin.configurable

@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from agents import checks
+from replay.util import checks
 
 
 class Torso(abc.ABC):

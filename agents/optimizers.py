@@ -5,7 +5,7 @@ from typing import Any
 import gin
 import keras
 
-from agents import checks
+from replay.util import checks
 
 
 class RMSPropFromOne(keras.optimizers.RMSprop):

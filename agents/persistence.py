@@ -12,6 +12,7 @@ import numpy as np
 from agents import learner
 from agents.runs import archive, layout
 from replay import checkpoint
+from replay.util import paths
 
 _log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Persistent:
 
         Returns None, and saves nothing, if the directory does not exist.
         """
-        directory = Path(checkpoint_dir)
+        directory = paths.local_path(checkpoint_dir, "checkpoint_dir")
         if not directory.is_dir():
             return None
         saved = {name: [v.numpy() for v in group] for name, group in self._variables().items()}
@@ -67,11 +68,12 @@ class Persistent:
         """Restores what `bundle_and_checkpoint` saved. Returns False if a part is missing."""
         if bundle_dictionary is None and not self.allow_partial_reload:
             return False
+        directory = paths.local_path(checkpoint_dir, "checkpoint_dir")
         try:
-            saved = archive.read(Path(checkpoint_dir) / layout.weights_name(iteration_number))
+            saved = archive.read(directory / layout.weights_name(iteration_number))
             learner.check_shapes(self._variables(), saved)
             if self._manages_files:
-                self._load_replay(checkpoint_dir, iteration_number)
+                self._load_replay(directory, iteration_number)
         except FileNotFoundError as error:
             _log.warning("%s", error)
             return False

@@ -6,9 +6,10 @@ import gin
 import keras
 import tensorflow as tf
 
-from agents import checks, losses, optimizers
+from agents import losses, optimizers
 from agents.learner import Batch, Roles
 from agents.rainbow_agent import RainbowAgent
+from replay.util import checks
 
 
 @gin.configurable

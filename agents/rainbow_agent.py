@@ -8,10 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from agents import checks, losses, networks, optimizers
+from agents import losses, networks, optimizers
 from agents.dqn_agent import DQNAgent
 from agents.learner import Batch, Roles
 from replay.prioritized_replay_buffer import WrappedPrioritizedReplayBuffer
+from replay.util import checks
 
 
 @gin.configurable

@@ -10,16 +10,14 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Self
 
 import gin
-import gymnasium
 import keras
 import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from agents import checks
 from agents.atari import create_atari_environment
 from agents.config import registry
-from agents.environments import GymPreprocessing
+from agents.environments import open_environment
 from agents.episodes import play_episode
 from agents.offline.log import ReplayLog
 from agents.reporting import Reporter
@@ -28,6 +26,7 @@ from agents.runs.checkpointer import Checkpointer
 from agents.runs.directory import RunDirectory
 from agents.runs.progress import Phase, Progress
 from agents.runs.signals import StopRequest
+from replay.util import checks
 
 _log = logging.getLogger(__name__)
 
@@ -284,12 +283,6 @@ class TrainRunner(Runner):
 
     def _run_eval_phase(self) -> None:
         pass
-
-
-def open_environment(create_environment_fn: Callable[..., Any]) -> Any:
-    """Calls the function, and adapts its result if that is a bare Gymnasium environment."""
-    environment = create_environment_fn()
-    return GymPreprocessing(environment) if isinstance(environment, gymnasium.Env) else environment
 
 
 def _seed_everything(seed: int | None, deterministic_ops: bool) -> np.random.Generator:

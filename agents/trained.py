@@ -1,17 +1,28 @@
 """Rebuilds a run's agent and environment from its directory, without changing anything there."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import gin
 
 from agents.atari import create_atari_environment
+from agents.config import registry
 from agents.config.loading import Loader
+from agents.environments import open_environment
 from agents.factories import create_agent
-from agents.runner import open_environment
 from agents.runs import layout
 from agents.runs.directory import RunDirectory
+
+# No runner is built, so gin does not see that these are used.
+_READ_HERE = (
+    "Runner.create_environment_fn",
+    "Runner.create_agent_fn",
+    "Runner.max_steps_per_episode",
+)
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -24,11 +35,21 @@ class Trained:
 
 
 def load(
-    run: RunDirectory, weights: list[Any], gin_bindings: Sequence[str], allow_imports: bool
+    run: RunDirectory,
+    weights: list[Any],
+    gin_bindings: Sequence[str],
+    allow_imports: bool,
+    own_bindings: Sequence[str] = (),
 ) -> Trained:
-    """Configures gin as the run did, and gives a new agent `weights`."""
+    """Configures gin as the run did, and gives a new agent `weights`.
+
+    The caller's `own_bindings` apply first. Then come `gin_bindings`, of which an idle one warns.
+    """
     loader = Loader(allow_imports)
     loader.load_file(run.path / layout.CONFIG)
+    for binding in own_bindings:
+        loader.load_text(binding)
+    loader.bound.clear()
     for binding in gin_bindings:
         loader.load_text(binding.strip())
     loader.check_values()
@@ -45,6 +66,9 @@ def load(
     agent = settings.get("create_agent_fn", create_agent)(environment, summary_writer=None)
     agent.set_weights(weights)
     agent.eval_mode = True
+    for name in sorted(loader.bound.intersection(registry.unused_bindings(agent))):
+        if not name.endswith(_READ_HERE):
+            _log.warning("The binding %s has no effect on this command.", name)
     return Trained(agent, environment, settings.get("max_steps_per_episode", 27000))
 
 

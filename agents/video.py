@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from agents import checks
+from replay.util import checks
 
 MAX_GIF_PIXELS = 500_000_000  # A GIF's frames stay in memory, at a byte for each pixel.
 

@@ -3,9 +3,12 @@
 import argparse
 from pathlib import Path
 
-from agents import checks, console
+import numpy as np
+
 from agents.commands import common
 from agents.runs.directory import RunDirectory
+from replay.checkpoint import list_checkpoints
+from replay.util import checks
 
 _RECORD_SUFFIXES = (".tfrecord", ".tfrecords")
 
@@ -32,15 +35,11 @@ def run(arguments: argparse.Namespace) -> None:
     checks.fraction(epsilon=arguments.epsilon)
     as_records = Path(arguments.out).suffix.lower() in _RECORD_SUFFIXES
     path = _output(arguments.out, as_records, arguments.overwrite)
-    directory = RunDirectory(arguments.run)
-    weights, source = directory.read_weights(arguments.weights)
-    console.load_tensorflow()
-    import numpy as np
-
-    from agents import collect, trained
-
+    weights, source = RunDirectory(arguments.run).read_weights(arguments.weights)
     np.random.seed(arguments.seed)
-    player = trained.load(directory, weights, arguments.gin_bindings, arguments.allow_imports)
+    player = common.load_trained(arguments, weights)
+    from agents import collect  # It imports TensorFlow, which has now been loaded quietly.
+
     with collect.Collection(player, arguments.steps, arguments.seed, arguments.epsilon) as playing:
         (playing.write_records if as_records else playing.write_checkpoint)(path)
     print(f"Wrote {arguments.steps:,} steps of the {source} to {path}: {playing.summary()}")
@@ -48,8 +47,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _output(name: str, as_records: bool, overwrite: bool) -> Path:
     """Checks, before any work is done, that the result can go there."""
-    from replay.checkpoint import list_checkpoints
-
     path = common.output_path(name, [Path(name).suffix.lower()])
     if path.exists() and path.is_dir() == as_records:
         raise ValueError(

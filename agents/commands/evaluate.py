@@ -6,9 +6,12 @@ import os
 import statistics
 from typing import Any
 
-from agents import checks, console
+import numpy as np
+from tqdm import tqdm
+
 from agents.commands import common
 from agents.runs.directory import RunDirectory
+from replay.util import checks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,18 +30,11 @@ def run(arguments: argparse.Namespace) -> None:
     checks.at_least(0, seed=arguments.seed)
     checks.fraction(epsilon=arguments.epsilon)
     video = arguments.video and common.output_path(arguments.video, [".gif", ".mp4"])
-    directory = RunDirectory(arguments.run)
-    weights, source = directory.read_weights(arguments.weights)
+    weights, source = RunDirectory(arguments.run).read_weights(arguments.weights)
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Filming needs no display.
-    console.load_tensorflow()
-    import numpy as np
-
-    from agents import trained
-
     np.random.seed(arguments.seed)
     rendering = ["create_gym_environment.render_mode = 'rgb_array'"] if video else []
-    bindings = rendering + arguments.gin_bindings
-    player = trained.load(directory, weights, bindings, arguments.allow_imports)
+    player = common.load_trained(arguments, weights, rendering)
     if arguments.epsilon is not None:
         player.agent.epsilon_eval = arguments.epsilon
     seeds = np.random.default_rng(arguments.seed).integers(2**31, size=arguments.episodes)
@@ -58,8 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _play(player: Any, seeds: list[int], video: Any) -> list[tuple[int, float]]:
-    from tqdm import tqdm
-
+    # These import Gymnasium, which the other commands can do without.
     from agents.episodes import play_episode
     from agents.video import filming
 

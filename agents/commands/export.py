@@ -2,7 +2,6 @@
 
 import argparse
 
-from agents import console
 from agents.commands import common
 from agents.runs.directory import RunDirectory
 
@@ -17,9 +16,5 @@ def run(arguments: argparse.Namespace) -> None:
     weights, source = directory.read_weights(arguments.weights)
     default = str(directory.path / f"{arguments.weights}.keras")
     path = common.output_path(arguments.out or default, [".keras"])
-    console.load_tensorflow()
-    from agents import trained
-
-    player = trained.load(directory, weights, arguments.gin_bindings, arguments.allow_imports)
-    player.agent.export(path)
+    common.load_trained(arguments, weights).agent.export(path)
     print(f"Wrote the {source} to {path}")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from agents import checks
 from replay.restore import restore_buffer
+from replay.util import checks
 
 _ROWS = 6
 

@@ -10,6 +10,8 @@ from typing import Any
 from agents.commands import common, datasets, targets
 from agents.runs import layout
 from agents.runs.directory import RunDirectory
+from replay import checkpoint
+from replay.util import paths
 
 _log = logging.getLogger(__name__)
 
@@ -26,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from replay import checkpoint
-
-    found, is_file = datasets.format_of(arguments.path), os.path.isfile(arguments.path)
+    found = datasets.format_of(arguments.path)
+    is_file = os.path.isfile(paths.path_or_url(arguments.path))
     if arguments.dataset or (found != "replay" and (found or is_file)):
         _inspect_dataset(arguments)
         return

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from agents import checks
 from agents.commands import common
 from agents.runs import layout
 from agents.runs.directory import RunDirectory
+from replay.util import checks
 
 Curve = tuple[np.ndarray, np.ndarray]  # training steps, and the metric after them
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from agents.runs import layout
 from agents.runs.directory import RunDirectory
+from replay import checkpoint
+from replay.util import paths
 
 
 class ReplayFiles(NamedTuple):
@@ -18,11 +20,10 @@ class ReplayFiles(NamedTuple):
 
 def resolve(path: str, suffix: str | None) -> RunDirectory | ReplayFiles:
     """Takes a run, a directory of replay checkpoints (or Dopamine's run), or one of their files."""
-    from replay import checkpoint
-
+    path = paths.path_or_url(path)
     directories = [path]
-    if "://" not in path:
-        local = Path(path).expanduser()
+    if not paths.is_url(path):
+        local = Path(path)
         if not local.exists():
             raise FileNotFoundError(f"There is no {path}.")
         if suffix is None and (run := RunDirectory(local)).exists():

@@ -1,12 +1,12 @@
 """Train an agent, or resume the run in --base_dir."""
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 
 from agents import console
+from agents.commands import common
 from agents.config import files
+from agents.runs.directory import RunDirectory
 
 BASE_DIR_HELP = "the run's directory; a run that is already there resumes"
 GIN_FILES_HELP = "a gin file, or the name of a shipped one; may be repeated"
@@ -33,11 +33,11 @@ def train(base_dir: str, gin_files: Sequence[str], gin_bindings: Sequence[str]) 
     """Does the work of `replay train` and of `python -m agents.train`."""
     if not gin_files and not gin_bindings:
         raise ValueError(f"Name a gin file, or one of: {', '.join(files.shipped_names())}.")
+    RunDirectory(base_dir)  # A URL is refused before TensorFlow takes its time to load.
     paths = [files.locate(name) for name in gin_files]
     console.load_tensorflow()
-    from agents.config.loading import load_gin_configs
-    from agents.factories import create_runner
+    from agents.factories import create_runner, load_gin_configs
 
-    sys.path.append(os.getcwd())  # As under `python -m`, a gin file may import a module from here.
+    common.find_local_modules()
     load_gin_configs(paths, gin_bindings)
     create_runner(base_dir).run_experiment()

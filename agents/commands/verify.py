@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from agents.commands import targets
 from agents.runs import layout
 from agents.runs.directory import RunDirectory
+from replay import checkpoint
 
 Finding = tuple[str, list[str]]  # what was checked, and what is wrong with it
 
@@ -26,8 +27,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _check_replay(files: targets.ReplayFiles) -> Iterator[Finding]:
-    from replay import checkpoint
-
     for suffix in files.suffixes:
         yield f"replay checkpoint {suffix}", checkpoint.verify(files.directory, suffix)
 

@@ -4,7 +4,7 @@ import codecs
 import os
 from pathlib import Path
 
-from agents import checks
+from replay.util import checks, paths
 
 MAX_BYTES = 2**20
 
@@ -23,7 +23,7 @@ def shipped_names() -> list[str]:
 
 def locate(name: str | os.PathLike[str], beside: Path | None = None) -> Path:
     """Returns the file `name`, looked for in `beside`, the working directory and the package."""
-    given = Path(name).expanduser()
+    given = paths.local_path(name, "A gin file")
     for directory in filter(None, [beside, Path(), shipped_directory()]):
         for candidate in directory / given, directory / f"{given}.gin":
             if candidate.is_file():

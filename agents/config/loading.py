@@ -1,35 +1,17 @@
 """Loads gin files and bindings, with Dopamine's names translated and mistakes explained."""
 
-import importlib
-import os
 import tokenize
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gin
 from gin import config_parser
 
-from agents import checks
-from agents.config import files, parameters, registry
+from agents.config import dopamine, external, files, parameters, registry
+from replay.util import checks
 
-
-def load_gin_configs(
-    gin_files: Sequence[str | os.PathLike[str]], gin_bindings: Sequence[str] = ()
-) -> None:
-    """Applies the files, which may be the bare names of shipped ones, and then the bindings.
-
-    An unknown name, or a value of the wrong type, raises ValueError.
-    """
-    if isinstance(gin_files, str) or isinstance(gin_bindings, str):
-        raise TypeError("gin_files and gin_bindings are lists of strings, not strings.")
-    paths = [files.locate(name) for name in gin_files]
-    loader = Loader()
-    for path in paths:
-        loader.load_file(path)
-    for binding in gin_bindings or ():
-        loader.load_text(binding.strip())
-    loader.check_values()
+MAX_FILES = 1000
+MAX_DEPTH = 200
 
 
 class Loader(gin.config.ParserDelegate):
@@ -40,15 +22,20 @@ class Loader(gin.config.ParserDelegate):
 
     def __init__(self, allow_imports: bool = True) -> None:
         super().__init__()
-        # Importing these is what makes gin know their names.
-        importlib.import_module("agents.factories")
-        self._dopamine = importlib.import_module("agents.config.dopamine")
+        self.bound: set[str] = set()  # The name of each parameter that has been bound.
+        self._files_read = 0
         self._allow_imports = allow_imports
         self._open_files: list[Path] = []
 
     def load_file(self, path: Path) -> None:
         if path.resolve() in self._open_files:
             raise ValueError(f"{path} includes itself.")
+        self._files_read += 1
+        if self._files_read > MAX_FILES or len(self._open_files) >= MAX_DEPTH:
+            raise ValueError(
+                f"Too many includes at {path}: a configuration may read {MAX_FILES:,} files, "
+                f"repeats counted, and nest {MAX_DEPTH} deep."
+            )
         self._open_files.append(path.resolve())
         try:
             self.load_text(files.read(path), path)
@@ -79,6 +66,8 @@ class Loader(gin.config.ParserDelegate):
                 raise ValueError(
                     f"{name} uses %{error.args[0]}, which is not defined.{hint}"
                 ) from None
+            if name.endswith("create_gym_environment.environment_name") and ":" in str(value):
+                self._check_import(str(value).rpartition(":")[0])
             if value is not gin.REQUIRED:
                 parameters.check_value(name, registry.find(selector).wrapped, parameter, value)
 
@@ -118,25 +107,30 @@ class Loader(gin.config.ParserDelegate):
             if parameter in (target.denylist or ()):
                 raise ValueError(f"{target.name}.{parameter} is set by its caller: bind it there.")
             gin.bind_parameter((statement.scope, target.selector, parameter), statement.value)
+            self.bound.add(registry.binding_name(statement.scope, target.selector, parameter))
 
     def _import(self, statement: config_parser.ImportStatement) -> None:
-        if self._dopamine.is_replaced(statement.module):
+        if dopamine.is_replaced(statement.module):
             return
-        if not self._allow_imports and statement.module.split(".")[0] not in ("agents", "replay"):
-            raise ValueError(
-                f"Importing {statement.module} would run its code. If you trust this run, pass "
-                "--allow_imports."
-            )
+        self._check_import(statement.module)
         try:
             gin.parse_config(statement.format())
-        except ImportError as error:
-            raise ValueError(f"Cannot import {statement.module}: {error.msg}.") from error
+        except (ImportError, SyntaxError) as error:
+            reason = str(error).splitlines()[0]  # gin adds lines of its own.
+            raise ValueError(f"Cannot import {statement.module}: {reason}.") from error
+
+    def _check_import(self, module: str) -> None:
+        if not self._allow_imports and module.split(".")[0] not in ("agents", "replay"):
+            raise ValueError(
+                f"Importing {module} would run its code. If you trust this run, pass "
+                "--allow_imports."
+            )
 
     def _configurable(self, selector: str) -> Any:
-        ours = self._dopamine.translate(selector)
-        found = registry.find(selector) or registry.find(ours)
+        ours = dopamine.translate(selector)
+        found = registry.find(selector) or registry.find(ours) or external.find(selector)
         if found is None:
-            hint = checks.suggestion(ours, registry.configurable_names())
+            hint = checks.suggestion(ours, [*registry.configurable_names(), *external.names()])
             raise ValueError(f"gin knows no {selector!r}.{hint}")
         return found
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import gin
 
-from agents import checks
+from replay.util import checks
 
 _NOUNS: dict[Any, str] = {
     bool: "True or False",

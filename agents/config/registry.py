@@ -4,11 +4,15 @@ Only this module reads gin's private tables.
 """
 
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import gin
 from gin import config
+
+MAX_MACRO_USES = 10_000
+MAX_MACRO_DEPTH = 100
 
 
 def find(selector: str) -> Any:
@@ -26,6 +30,12 @@ def short_name(selector: str) -> str:
 
 def configurable_names() -> list[str]:
     return [short_name(selector) for selector, _ in config._REGISTRY.items()]
+
+
+def own_modules() -> list[str]:
+    """Returns the modules of the `agents` package that have given gin a name."""
+    modules = {getattr(each.wrapped, "__module__", "") for _, each in config._REGISTRY.items()}
+    return sorted(name for name in modules if str(name).startswith("agents."))
 
 
 def macro_names() -> list[str]:
@@ -49,12 +59,12 @@ def binding_name(scope: str, selector: str, parameter: str) -> str:
 
 def expand_macros(value: Any) -> Any:
     """Returns `value` with each %name replaced by what it stands for. Calls nothing."""
-    return _expand(value, ())
+    return _expand(value, (), itertools.count(1))
 
 
-def _expand(value: Any, within: tuple[str, ...]) -> Any:
+def _expand(value: Any, within: tuple[str, ...], uses: Iterator[int]) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_expand(item, within) for item in value)
+        return type(value)(_expand(item, within, uses) for item in value)
     if not isinstance(value, config.ConfigurableReference):
         return value
     name = "/".join(value.scopes)
@@ -64,9 +74,14 @@ def _expand(value: Any, within: tuple[str, ...]) -> Any:
         return value
     if name in within:
         raise ValueError(f"%{name} is defined by itself.")
+    if next(uses) > MAX_MACRO_USES or len(within) >= MAX_MACRO_DEPTH:
+        raise ValueError(
+            f"Too many macros at %{name}: a value may use {MAX_MACRO_USES:,}, repeats counted, "
+            f"and nest {MAX_MACRO_DEPTH} deep."
+        )
     if (name, "gin.macro") not in config._CONFIG:
         raise KeyError(name)
-    return _expand(config._CONFIG[name, "gin.macro"]["value"], (*within, name))
+    return _expand(config._CONFIG[name, "gin.macro"]["value"], (*within, name), uses)
 
 
 def is_bound(configurable: Any, parameter: str) -> bool:

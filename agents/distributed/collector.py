@@ -1,6 +1,7 @@
 """A collector: the Ray actor that plays episodes with the learner's weights, and writes them."""
 
 import contextlib
+import importlib
 import time
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,6 +10,7 @@ import numpy as np
 from agents import console
 from agents.distributed.board import Report
 from agents.distributed.priorities import PrioritizingWriter
+from agents.environments import open_environment
 from agents.episodes import play_episode
 from replay.distributed import Writer
 from replay.distributed.cluster import import_ray
@@ -17,6 +19,7 @@ from replay.distributed.cluster import import_ray
 class Job(NamedTuple):
     """What all collectors of a run share."""
 
+    modules: list[str]  # Those that gave the learner's gin the names in `gin_config`.
     gin_config: str
     makers: bytes  # The environment's and the agent's, pickled: loading them imports TensorFlow.
     max_steps_per_episode: int
@@ -107,10 +110,11 @@ def _build(job: Job) -> tuple[Any, Any]:
     tf.config.set_visible_devices([], "GPU")
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    from agents.config.loading import load_gin_configs
-    from agents.runner import open_environment
+    from agents.config.loading import Loader  # It imports TensorFlow.
 
-    load_gin_configs([], [job.gin_config])
+    for module in job.modules:
+        importlib.import_module(module)
+    Loader().load_text(job.gin_config)
     create_environment_fn, create_agent_fn = import_ray().cloudpickle.loads(job.makers)
     environment = open_environment(create_environment_fn)
     return environment, create_agent_fn(environment, summary_writer=None)

@@ -10,12 +10,13 @@ from typing import Any
 
 import gin
 
-from agents import checks
+from agents.config import registry
 from agents.distributed.agent import ApexAgent
 from agents.distributed.collector import Job
 from agents.distributed.crew import Crew, epsilon_ladder
 from agents.runner import Runner
 from replay.distributed.cluster import import_ray
+from replay.util import checks
 
 
 @gin.configurable(denylist=["base_dir"])
@@ -75,7 +76,8 @@ class ApexRunner(Runner):
     def _crew(self) -> Crew:
         """Started on first use, which is after any checkpoint is loaded."""
         episodes = self._max_steps_per_episode, self._clip_rewards
-        job = Job(gin.config_str(), self._makers, *episodes, self._pull_period, self._block_size)
+        config = registry.own_modules(), gin.config_str()
+        job = Job(*config, self._makers, *episodes, self._pull_period, self._block_size)
         seed = int(self._rng.integers(2**31))
         crew = Crew(job, self._epsilons, self._memory, self._collector_options, seed)
         assert self._resources is not None

@@ -12,14 +12,14 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from agents import checks, losses
+from agents import losses
 from agents.frame_memory.playing import Player
 from agents.frame_memory.policies import GreedyEpsilonPolicy
 from agents.frame_memory.preprocessors import Preprocessor
 from agents.learner import Batch, Learner, Roles, compiled
 from replay.core.samplers import make_generator
 from replay.frame_memory import ActionReplayMemory
-from replay.util.checks import whole_number
+from replay.util import atomic, checks, paths
 
 _EVALUATION_EPSILON = 0.01
 
@@ -30,8 +30,8 @@ def create_model(
     window: int, input_shape: Sequence[int], num_actions: int, model_name: str = "q_network"
 ) -> keras.Model:
     """Returns one linear layer, from states [B, *input_shape, window] to action values [B, A]."""
-    states = keras.Input((*input_shape, whole_number("window", window)), name="states")
-    layer = keras.layers.Dense(whole_number("num_actions", num_actions), name="q_values")
+    states = keras.Input((*input_shape, checks.whole_number("window", window)), name="states")
+    layer = keras.layers.Dense(checks.whole_number("num_actions", num_actions), name="q_values")
     return keras.Model(states, layer(keras.layers.Flatten()(states)), name=model_name)
 
 
@@ -78,17 +78,21 @@ class DoubleQNAgent:
             self.q_networks.append(keras.models.clone_model(q_network))
         self.steps = 0
         self.evaluations: list[tuple[int, float, float]] = []
-        self._gamma, self._method, self._output_dir = gamma, method, Path(output_dir)
-        self._target_update_freq = whole_number("target_update_freq", target_update_freq)
-        self._train_freq = whole_number("train_freq", train_freq)
-        self._batch_size = whole_number("batch_size", batch_size)
-        self._action_repeat = whole_number("action_repeat", action_repeat)
-        self._eval_episodes = whole_number("eval_episodes", eval_episodes)
-        self._eval_freq = _optional("eval_freq", eval_freq)
-        self._save_freq = _optional("save_freq", save_freq)
+        self._gamma = checks.plain(gamma)
+        self._method = method
+        self._output_dir = paths.local_path(output_dir, "output_dir")
+        self._target_update_freq = checks.whole_number("target_update_freq", target_update_freq)
+        self._train_freq = checks.whole_number("train_freq", train_freq)
+        self._batch_size = checks.whole_number("batch_size", batch_size)
+        self._action_repeat = checks.whole_number("action_repeat", action_repeat)
+        self._eval_episodes = checks.whole_number("eval_episodes", eval_episodes)
+        self._eval_freq = checks.optional_whole_number("eval_freq", eval_freq)
+        self._save_freq = checks.optional_whole_number("save_freq", save_freq)
         # Any three slots in a row hold a step whose next frame is known.
-        whole_number("memory.max_size", memory.max_size, 3)
-        self._burn_in = max(3, whole_number("num_burn_in", num_burn_in or 0, 0, memory.max_size))
+        checks.whole_number("memory.max_size", memory.max_size, 3)
+        self._burn_in = max(
+            3, checks.whole_number("num_burn_in", num_burn_in or 0, 0, memory.max_size)
+        )
         self._rng = make_generator(None)
         self._evaluation_policy = GreedyEpsilonPolicy(_EVALUATION_EPSILON)
         self._learner: Learner | None = None
@@ -121,8 +125,8 @@ class DoubleQNAgent:
         """Plays and learns for `num_iterations` episodes, and returns the return of each."""
         if self._learner is None:
             raise RuntimeError("Call compile(optimizer, loss_func) before fit.")
-        episodes = whole_number("num_iterations", num_iterations, 0)
-        limit = _optional("max_episode_length", max_episode_length)
+        episodes = checks.whole_number("num_iterations", num_iterations, 0)
+        limit = checks.optional_whole_number("max_episode_length", max_episode_length)
         player = Player(env, self.preprocessor, self._action_repeat, self.memory)
         choose = functools.partial(self._choose, self.policy)
         learn = functools.partial(self._learn, self._learner)
@@ -142,8 +146,8 @@ class DoubleQNAgent:
         self, env: Any, num_episodes: int, max_episode_length: int | None = None
     ) -> tuple[float, float]:
         """Returns the mean unprocessed return and the mean length in steps, at epsilon .01."""
-        episodes = whole_number("num_episodes", num_episodes)
-        limit = _optional("max_episode_length", max_episode_length)
+        episodes = checks.whole_number("num_episodes", num_episodes)
+        limit = checks.optional_whole_number("max_episode_length", max_episode_length)
         player = Player(env, self.preprocessor.clone(), self._action_repeat)
         choose = functools.partial(self._choose, self._evaluation_policy)
         mean_return, mean_length = np.mean([player.play(choose, limit) for _ in range(episodes)], 0)
@@ -165,8 +169,9 @@ class DoubleQNAgent:
         """A file gets its name only once it is whole."""
         self._output_dir.mkdir(parents=True, exist_ok=True)
         path = self._output_dir / f"{self.q_networks[0].name}{ending}"
-        save(unfinished := path.with_name(f".{path.name}"))
-        return unfinished.replace(path)
+        with atomic.replacing(path) as new:
+            save(new)
+        return path
 
     def _inputs(self, states: ArrayLike) -> tf.Tensor:
         return tf.constant(np.asarray(self.preprocessor.process_batch(states), np.float32))
@@ -175,7 +180,9 @@ class DoubleQNAgent:
         return tf.reduce_max([network(states) for network in self.q_networks], axis=0)
 
     def _choose(self, policy: Any, state: np.ndarray) -> int:
-        values = self._act(self._inputs(np.asarray(state)[None])).numpy()[0]
+        inputs = self._inputs(np.asarray(state)[None])
+        checks.finite("The observation", inputs.numpy()[0])
+        values = self._act(inputs).numpy()[0]
         if not np.isfinite(values).all():
             raise FloatingPointError(
                 "Training has diverged: the action values are no longer finite. "
@@ -210,7 +217,3 @@ def _loss(loss_func: Callable[..., tf.Tensor], roles: Roles, batch: Batch) -> tf
     values = roles.online(batch["state"], training=True)[:, :, None]
     targets = losses.bellman_targets(batch["reward"], batch["discount"], next_values)
     return loss_func(targets, losses.take_actions(values, batch["action"]))
-
-
-def _optional(name: str, value: int | None) -> int | None:
-    return None if value is None else whole_number(name, value)

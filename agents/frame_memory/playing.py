@@ -8,10 +8,37 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from agents.environments import TRUNCATED, GymPreprocessing
+from agents.environments import GymPreprocessing, as_reward
+from agents.episodes import Game
 from agents.frame_memory.preprocessors import Preprocessor
 from replay.frame_memory import ActionReplayMemory
-from replay.util.checks import whole_number
+from replay.util import checks
+
+
+class _Repeating:
+    """Repeats each action, sums the rewards, and shows the maximum of the last two frames.
+
+    It has no `game_over`, so every end of an episode is followed by a reset.
+    """
+
+    def __init__(self, env: Any, repeat: int) -> None:
+        self._env = env
+        self._repeat = repeat
+
+    def reset(self) -> np.ndarray:
+        return np.array(self._env.reset())
+
+    def step(self, action: int) -> tuple[np.ndarray, float, Any, Any]:
+        frames = []
+        total = 0.0
+        for _ in range(self._repeat):
+            frame, reward, done, info = self._env.step(action)
+            frames.append(np.array(frame))  # A copy: an environment may reuse its array.
+            total += as_reward(reward)
+            if done:
+                break
+        pooled = np.maximum(*frames[-2:]) if len(frames) > 1 else frames[0]
+        return pooled, total, done, info
 
 
 class Player:
@@ -27,11 +54,13 @@ class Player:
         action_repeat: int,
         memory: ActionReplayMemory | None = None,
     ) -> None:
-        self._repeat = whole_number("action_repeat", action_repeat)
+        repeat = checks.whole_number("action_repeat", action_repeat)
         if isinstance(env, gymnasium.Env):
-            _settle_frameskip(env, self._repeat)
+            _settle_frameskip(env, repeat)
             env = GymPreprocessing(env)
-        self._env, self._preprocessor, self._memory = env, preprocessor, memory
+        self._env = _Repeating(env, repeat)
+        self._preprocessor = preprocessor
+        self._memory = memory
         if memory is not None:
             memory.end_episode(None, False)  # An interrupted episode must not run into ours.
 
@@ -42,34 +71,20 @@ class Player:
         after_step: Callable[[], None] = lambda: None,
     ) -> tuple[float, int]:
         """Plays one episode, and returns its unprocessed return and its length in steps."""
-        preprocessor, memory = self._preprocessor, self._memory
+        preprocessor = self._preprocessor
         preprocessor.reset()
-        state = preprocessor.process_state_for_memory(np.array(self._env.reset()))
-        total, length, over = 0.0, 0, False
-        while not over:
+        game = Game(self._env, None, max_steps)
+        state = preprocessor.process_state_for_memory(game.first_observation)
+        while not game.over:
             action = choose(state)
-            observation, reward, done, terminal = self._step(action)
-            total, length = total + reward, length + 1
-            over = done or length == max_steps
-            if memory is not None:
-                memory.append(state, action, preprocessor.process_reward(reward))
-            state = preprocessor.process_state_for_memory(observation)
-            if memory is not None and over:
-                memory.end_episode(state, terminal)
+            step = game.step(action)
+            if self._memory is not None:
+                self._memory.append(state, action, preprocessor.process_reward(step.reward))
+            state = preprocessor.process_state_for_memory(step.observation)
+            if self._memory is not None and step.ended:
+                self._memory.end_episode(state, step.terminal)
             after_step()
-        return total, length
-
-    def _step(self, action: int) -> tuple[np.ndarray, float, bool, bool]:
-        """Returns the maximum of the last two frames, the summed reward, done and terminal."""
-        frames, total = list[np.ndarray](), 0.0
-        for _ in range(self._repeat):
-            frame, reward, done, info = self._env.step(action)
-            frames.append(np.array(frame))  # A copy: an environment may reuse its array.
-            total += float(reward)
-            if done:
-                break
-        pooled = np.maximum(*frames[-2:]) if len(frames) > 1 else frames[0]
-        return pooled, total, bool(done), bool(done and not (info or {}).get(TRUNCATED))
+        return game.total, game.steps
 
 
 def memory_burn_in(
@@ -85,7 +100,7 @@ def memory_burn_in(
 
     The last episode is closed as at a time limit.
     """
-    wanted = whole_number("burn_in_size", burn_in_size, 0, memory.max_size)
+    wanted = checks.whole_number("burn_in_size", burn_in_size, 0, memory.max_size)
     try:
         inspect.signature(policy.select_action).bind()
     except TypeError:

@@ -3,17 +3,16 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from agents import checks
 from agents.exploration import linearly_decaying_epsilon
 from replay.core.samplers import make_generator
-from replay.util.checks import whole_number
+from replay.util import checks
 
 
 class UniformRandomPolicy:
     """Chooses each action equally often."""
 
     def __init__(self, num_actions: int, *, seed: int | None = None) -> None:
-        self.num_actions = whole_number("num_actions", num_actions)
+        self.num_actions = checks.whole_number("num_actions", num_actions)
         self._rng = make_generator(seed)
 
     def select_action(self, q_values: ArrayLike | None = None) -> int:

@@ -6,8 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from agents import checks
-from replay.util.checks import whole_number
+from replay.util import checks
 
 _GREY = np.array([0.2989, 0.5870, 0.1140], np.float32)
 
@@ -62,7 +61,10 @@ class AtariPreprocessor(Preprocessor):
         checks.one_of("reward_mode", reward_mode, ["positive", "sign", "clip"])
         if reward_mode == "clip" and not min_reward <= max_reward:
             raise ValueError(f"min_reward ({min_reward}) is above max_reward ({max_reward}).")
-        self.new_size = whole_number("new_size", sides[0]), whole_number("new_size", sides[-1])
+        self.new_size = (
+            checks.whole_number("new_size", sides[0]),
+            checks.whole_number("new_size", sides[-1]),
+        )
         self.min_reward, self.max_reward, self.reward_mode = min_reward, max_reward, reward_mode
 
     def process_state_for_memory(self, state: Any) -> np.ndarray:
@@ -96,7 +98,7 @@ class HistoryPreprocessor(Preprocessor):
     """
 
     def __init__(self, history_length: int = 1) -> None:
-        self.history_length = whole_number("history_length", history_length)
+        self.history_length = checks.whole_number("history_length", history_length)
         self.reset()
 
     def process_state_for_memory(self, state: Any) -> list[Any]:

@@ -12,7 +12,6 @@ from typing import Any
 import gin
 import gymnasium
 
-from agents import checks
 from agents.offline import scoring
 from agents.runner import Runner
 from agents.runs.progress import Progress
@@ -20,6 +19,7 @@ from replay import StagingArea
 from replay.checkpoint import names
 from replay.graph import tensors
 from replay.offline import FixedReplayBuffer, shards
+from replay.util import checks
 
 
 @gin.configurable(denylist=["base_dir"])

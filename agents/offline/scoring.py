@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from agents import checks
 from replay import offline
 from replay.offline import files, shards
 from replay.offline.scorers import Scorer
+from replay.util import checks
 
 _SCORERS = {
     "td_error": offline.td_error_scorer,

@@ -4,11 +4,11 @@ import json
 import logging
 import os
 import pickle
-from pathlib import Path
 from typing import Any
 
 from agents.runs import archive, checkpoints, layout
 from agents.runs.progress import Progress
+from replay.util import paths
 
 _LOGS_KEPT = 4
 
@@ -19,9 +19,9 @@ class RunDirectory:
     """Reads and writes one run. Only the holder of its lock may write."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if "://" in os.fspath(path) or not os.fspath(path):
-            raise ValueError(f"A run needs a directory on a local disk, got {os.fspath(path)!r}.")
-        self.path = Path(path).expanduser()
+        if not os.fspath(path):
+            raise ValueError("A run needs a directory on a local disk, got ''.")
+        self.path = paths.local_path(path, "A run's directory")
         self.checkpoint_root = self.path / layout.CHECKPOINTS
 
     def exists(self) -> bool:

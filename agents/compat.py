@@ -1,0 +1,89 @@
+"""What exists only for agents, runners and buffers that were written for Dopamine."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+# Dopamine's hooks that nothing here calls, each with the one that does its work.
+AGENT_HOOKS = {
+    "_build_networks": "_head or _create_network",
+    "_network_template": "_create_network",
+    "_get_network_type": "_create_network",
+    "_build_target_q_op": "_loss",
+    "_build_target_distribution": "_loss",
+    "_build_target_quantile_values_op": "_loss",
+    "_build_train_op": "_loss",
+    "_build_sync_op": "_sync_targets",
+}
+RUNNER_HOOKS = {
+    "_run_one_episode": "_play",
+    "_run_continued_episode": "_play",
+    "_run_one_phase": "_run_train_phase or _run_eval_phase",
+    "_initialize_episode": "the environment's reset",
+    "_run_one_step": "the environment's step",
+    "_end_episode": "the agent's end_episode",
+    "_create_directories": "__init__",
+    "_initialize_checkpointer_and_maybe_resume": "_start",
+    "_checkpoint_experiment": "_save",
+    "_log_experiment": "_run_one_iteration",
+    "_save_tensorboard_summaries": "_run_one_iteration",
+}
+_PORTING = 'See "Porting a Dopamine agent" in docs/agents.md.'
+
+
+def warn_of_dead_hooks(cls: type, hooks: Mapping[str, str]) -> None:
+    """Warns of each of `hooks` that the class defines."""
+    for hook, successor in hooks.items():
+        if hasattr(cls, hook):
+            warnings.warn(
+                f"{cls.__name__} defines {hook}, which Dopamine called but this package does not. "
+                f"Override {successor} instead. {_PORTING}",
+                stacklevel=2,
+            )
+
+
+def check_phase_hooks(runner: Any) -> None:
+    """Refuses a runner whose hooks have our names, but need Dopamine's arguments."""
+    for hook in "_run_one_iteration", "_run_train_phase", "_run_eval_phase":
+        try:
+            inspect.signature(getattr(runner, hook)).bind()
+        except TypeError:
+            raise ValueError(
+                f"{type(runner).__name__}.{hook} must take no arguments here. {_PORTING}"
+            ) from None
+
+
+def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
+    """Returns those of the keyword arguments that `function` takes."""
+    parameters = inspect.signature(function).parameters
+    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        return options
+    return {name: value for name, value in options.items() if name in parameters}
+
+
+def taking_time_limits(agent: Any) -> Any:
+    """Returns the agent, or a stand-in if its `end_episode` lacks some of our arguments."""
+    taken = accepted(agent.end_episode, terminal=False, final_observation=None)
+    return agent if len(taken) == 2 else _DopamineAgent(agent)
+
+
+class _DopamineAgent:
+    """Passes on all calls, and to `end_episode` only the arguments that it has."""
+
+    def __init__(self, agent: Any) -> None:
+        self._agent = agent
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._agent, name)
+
+    def end_episode(self, reward: float, **ending: Any) -> None:
+        self._agent.end_episode(reward, **accepted(self._agent.end_episode, **ending))
+
+
+def priority_weights(priorities: Any) -> np.ndarray:
+    """Returns Dopamine's weights for the losses: 1 / sqrt(priority), of which the largest is 1."""
+    weights = 1 / np.sqrt(np.asarray(priorities, np.float32) + 1e-10)
+    return weights / weights.max()
