@@ -15,7 +15,7 @@ from replay.keyed.intake import Intake
 from replay.keyed.layout import Layout
 from replay.keyed.store import Store, private_values, ring_capacity
 from replay.util.checks import whole_number
-from replay.util.folders import Location
+from replay.util.paths import Location, local_path, path_or_url
 
 Arrays = dict[str, np.ndarray]
 _RETIRED_KEYWORDS = ("obs_shape", "act_dim", "is_discrete_action")
@@ -58,7 +58,10 @@ class ReplayBuffer:
         if mmap_prefix is None:
             columns = make_columns(layout.columns, capacity, 1, storage, storage_dir)
         elif storage == "memory":
-            columns = named_files(layout.columns, capacity, os.fspath(mmap_prefix))
+            if storage_dir is not None:
+                warnings.warn("storage_dir: ignored. mmap_prefix names the files.", stacklevel=2)
+            local_path(mmap_prefix, "mmap_prefix")  # Only a check: a Path drops a final slash.
+            columns = named_files(layout.columns, capacity, path_or_url(mmap_prefix))
         else:
             raise ValueError(f"mmap_prefix cannot be combined with storage={storage!r}.")
         self._store, self._intake = Store(layout, size, columns, generator), Intake(layout.fields)
@@ -106,11 +109,13 @@ class ReplayBuffer:
             return self._store.read(self._store.ring_slots(indexes))
 
     def _indexes(self, idx: Any) -> np.ndarray:
-        indexes, size = np.asarray(idx).reshape(-1), self._store.size
+        indexes = np.asarray(idx).reshape(-1)
+        size = self._store.size
+        # cpprb takes floats, which is what indexes become when uint64 and int64 ones are joined.
+        if indexes.dtype.kind == "f" and np.all(indexes == indexes.clip(0, size).round()):
+            indexes = indexes.astype(np.int64)
         # As unsigned numbers, negative ones are too large.
-        unsigned = (
-            indexes.astype(np.uint64) if indexes.dtype.kind in "iu" or not indexes.size else None
-        )
+        unsigned = indexes.astype(np.uint64) if indexes.dtype.kind in "iu" else None
         if unsigned is None or (len(unsigned) and largest(unsigned) >= size):
             raise IndexError(f"Indexes must be whole numbers in [0, {size}), got {idx}.")
         return unsigned.view(np.int64)
@@ -158,7 +163,8 @@ class ReplayBuffer:
     def save_transitions(self, file: files.File, *, safe: bool = True) -> None:
         """Writes the stored rows as cpprb does. Without `safe`, `next_of` fields take no room."""
         next_of = {} if safe else self._layout.next_of
-        files.write_transitions(file, self.get_all_transitions(), self.is_Nstep(), next_of)
+        sliding = [] if safe else self._layout.sliding
+        files.write_transitions(file, self.get_all_transitions(), self.is_Nstep(), next_of, sliding)
 
     def load_transitions(self, file: files.File) -> None:
         """Appends the rows of a file of ours or cpprb's, without applying `Nstep` again."""

@@ -1,8 +1,9 @@
 """cpprb's transition files: an npz whose `data` member is a pickled dict of arrays."""
 
 import os
+import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,43 +11,74 @@ import numpy as np
 from replay.checkpoint import members, npy, pickles
 from replay.checkpoint.errors import reading
 from replay.core.storage import available_memory
-from replay.util.folders import Folder
+from replay.util import atomic
+from replay.util.paths import local_path
 
 File = str | os.PathLike[str] | BinaryIO
 Arrays = dict[str, np.ndarray]
 _VERSION = 1
 
 
-def write_transitions(file: File, data: Arrays, nstep: bool, next_of: Mapping[str, str]) -> None:
-    """`next_of` fields are written only where they are not the following row's own value."""
-    cache: dict[int, Arrays] = {}
-    for name, source in next_of.items():
-        differs = data[name] != np.roll(data[source], -1, axis=0)
-        for slot in np.flatnonzero(differs.any(axis=tuple(range(1, differs.ndim)))).tolist():
-            cache[slot] = {other: data[other][slot] for other in next_of}
+def write_transitions(
+    file: File, data: Arrays, nstep: bool, next_of: Mapping[str, str], sliding: Sequence[str]
+) -> None:
+    """Without `next_of` and `sliding` fields, the file is what cpprb calls safe."""
+    data = dict(zip(data, map(_in_a_known_dtype, data, data.values()), strict=True))
+    cached = [*next_of, *sliding]
+    cache = {
+        slot: {name: data[name][slot, ...] for name in cached}
+        for slot in _breaks(data, next_of, sliding)
+    }
     content: dict[str, Any] = {
-        **{"safe": not next_of, "version": _VERSION, "Nstep": nstep},
+        "safe": not cached,
+        "version": _VERSION,
+        "Nstep": nstep,
         "data": {name: array for name, array in data.items() if name not in next_of},
-        "cache": cache if next_of else None,
+        "cache": cache if cached else None,
         "next_of": np.array(list(next_of.values())) if next_of else None,
     }
     if not isinstance(file, str | os.PathLike):
         np.savez_compressed(file, **content)
         return
-    directory, name = os.path.split(os.fspath(file).removesuffix(".npz") + ".npz")
-    folder, temporary = Folder(directory or "."), f".{name}.part"
-    try:
-        with folder.create(temporary) as stream:
-            np.savez_compressed(stream, **content)
-        folder.rename(temporary, name)
-        folder.sync()
-    finally:
-        folder.delete(temporary)
+    path = str(local_path(file, "A transition file")).removesuffix(".npz") + ".npz"
+    with atomic.replacing(path) as new:
+        np.savez_compressed(new, **content)
+
+
+def _in_a_known_dtype(name: str, array: np.ndarray) -> np.ndarray:
+    """Reading allows only numpy's own numbers and text, so bfloat16 is widened, without loss."""
+    if array.dtype.kind in "biufcSU" and array.dtype.type.__module__ == "numpy":
+        return array
+    if np.can_cast(array.dtype, np.float32):
+        return array.astype(np.float32)
+    warnings.warn(
+        f"{name} has dtype {array.dtype}, so only cpprb can load this file. Use save and load.",
+        stacklevel=4,
+    )
+    return array
+
+
+def _breaks(data: Arrays, next_of: Mapping[str, str], sliding: Sequence[str]) -> list[int]:
+    """The slots whose row is not continued by the next slot's, and the last slot.
+
+    cpprb ends an episode after each slot in a file's cache. Between any other two rows it takes
+    for granted that they overlap, and would write the later one over the earlier one's values.
+    """
+    overlaps = [(data[name], data[source]) for name, source in next_of.items()]
+    overlaps += [(data[name][..., 1:], data[name][..., :-1]) for name in sliding]
+    slots: set[int] = set()
+    for earlier, later in overlaps:
+        breaks = np.ones(len(earlier), np.bool_)
+        breaks[:-1] = (earlier[:-1] != later[1:]).any(axis=tuple(range(1, earlier.ndim)))
+        slots.update(np.flatnonzero(breaks).tolist())
+    return sorted(slots)
 
 
 def read_transitions(file: File) -> tuple[Arrays, bool]:
     """Every field as `[N, ...]`, in the file's slot order, and whether n-step was applied."""
-    path = os.fspath(file) if isinstance(file, str | os.PathLike) else getattr(file, "name", "file")
+    if isinstance(file, str | os.PathLike):
+        file = str(local_path(file, "A transition file"))
+    path = file if isinstance(file, str) else getattr(file, "name", "file")
     with reading(str(path)), zipfile.ZipFile(file) as archive:
         if (version := _member(archive, "version")) != _VERSION:
             raise ValueError(f"it has version {version}, and only {_VERSION} is known")

@@ -1,6 +1,6 @@
 """The fields of a keyed buffer and its options, checked, and the batch that they call for."""
 
-import numbers
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -65,9 +65,10 @@ class Layout:
                 f"Nstep takes size, and perhaps gamma, rew, next or discount; got {list(options)}."
             )
         self.horizon = whole_number("Nstep's size", options["size"])
-        self.gamma = options.get("gamma", 0.99)
-        if not isinstance(self.gamma, numbers.Real) or not 0 <= float(self.gamma) <= 1:
-            raise ValueError(f"Nstep's gamma must be in [0, 1], got {self.gamma!r}.")
+        gamma = np.asarray(options.get("gamma", 0.99))
+        if gamma.size != 1 or gamma.dtype.kind not in "biuf" or not 0 <= gamma.item() <= 1:
+            raise ValueError(f"Nstep's gamma must be in [0, 1], got {options['gamma']!r}.")
+        self.gamma = float(gamma.item())
         self.summed = self._known("Nstep's rew", options.get("rew"))
         if any(name in self.sliding or name in self.next_of for name in self.summed):
             raise ValueError("A field that Nstep sums cannot be compressed.")
@@ -79,6 +80,8 @@ class Layout:
         self.discount_key = "discount" if key is True else key or None
         if self.discount_key in self.fields:
             raise ValueError(f"Nstep's discount is named {self.discount_key!r}, as a field is.")
+        if "gamma" in options and not self.summed and not self.discount_key:
+            warnings.warn("Nstep's gamma: ignored. Name the fields to sum in rew.", stacklevel=4)
 
     def _column(self, field: Field) -> Field:
         return field._replace(shape=field.shape[:-1]) if field.name in self.sliding else field

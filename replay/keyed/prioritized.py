@@ -94,6 +94,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def sample(self, batch_size: int, beta: float = 0.4) -> Arrays:
         """The fields, `indexes`, and `weights`: `(q_min / q) ** beta` for the buffer's q_min."""
+        if type(beta) is not float:
+            beta = float(np.asarray(beta).item())  # Such as the tensor that a schedule gives.
         if not 0 <= beta < np.inf:
             raise ValueError(f"beta must be finite and not negative, got {beta}.")
         store = self._store

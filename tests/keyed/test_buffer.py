@@ -1,14 +1,16 @@
 import io
 import os
 import threading
+import types
 import zipfile
 
 import gymnasium
+import ml_dtypes
 import numpy as np
 import pytest
 from scipy import stats
 
-from replay import checkpoint
+from replay import checkpoint, keyed
 from replay.checkpoint import CheckpointMismatchError, DamagedCheckpointError
 from replay.keyed import PrioritizedReplayBuffer, ReplayBuffer, create_buffer, create_env_dict
 from tests.helpers import DATA, assert_same, counter
@@ -350,3 +352,69 @@ def test_fields_come_from_an_environments_spaces():
     buffer.add(obs=obs, act=[0, 1], rew=rew, done=done, next_obs=next_obs)
     assert_same(buffer.get_all_transitions()["next_obs"], next_obs)
     assert_same(buffer.get_all_transitions()["act"], np.int32([[0], [1]]))
+
+
+def test_nested_values_go_into_the_fields_of_their_spaces():
+    spaces = gymnasium.spaces
+    env = types.SimpleNamespace(
+        observation_space=spaces.Dict(a=spaces.Box(0, 9), b=spaces.Tuple([spaces.Discrete(9)] * 2)),
+        action_space=spaces.Box(0, 9, dtype=np.uint8),
+    )
+    buffer = ReplayBuffer(4, create_env_dict(env, float_type=np.float64))
+    before_add = keyed.create_before_add_func(env)
+    buffer.add(**before_add({"b": (2, 3), "a": 1}, 4, {"a": 5, "b": (6, 7)}, 8, False))
+    rows = buffer.get_all_transitions()
+    names = "obs0", "obs10", "obs11", "act", "next_obs0", "next_obs10", "next_obs11", "rew"
+    assert [rows[name].item() for name in names] == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert (rows["obs0"].dtype, rows["act"].dtype) == (np.float64, np.uint8)
+    env.action_space = spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1)])
+    with pytest.raises(TypeError, match=r"act needs a space of fixed shape.*TransformAction"):
+        create_env_dict(env)
+
+
+def test_whole_floats_are_indexes():
+    buffer = with_priorities([1, 1, 1], alpha=1, eps=0)
+    buffer.update_priorities([0.0, 2.0], [0, 0])
+    assert buffer.sample(3, beta=np.array([0.5]))["indexes"].tolist() == [1, 1, 1]
+    for index in (0.5, -1.0, np.nan, np.inf, 1e30):
+        with pytest.raises(IndexError, match="whole numbers"):
+            buffer.update_priorities([index], [1])
+
+
+def test_what_will_not_work_as_asked_warns(tmp_path):
+    with pytest.warns(UserWarning, match="gamma: ignored"):
+        ReplayBuffer(4, STEP, Nstep={"size": 2, "gamma": np.array([0.5])})
+    with pytest.warns(UserWarning, match="only cpprb can load"):
+        ReplayBuffer(4, {"a": {"dtype": "datetime64[s]"}}).save_transitions(io.BytesIO())
+    with pytest.warns(UserWarning, match="storage_dir: ignored"):
+        ReplayBuffer(4, STEP, mmap_prefix=tmp_path / "p", storage_dir=tmp_path).close()
+
+
+@pytest.mark.parametrize(
+    "dtype", [bool, np.float16, np.complex64, "U3", ml_dtypes.bfloat16], ids=str
+)
+@pytest.mark.parametrize("shape", [(), 2])
+def test_a_transition_file_gives_back_every_dtype(dtype, shape):
+    saved, loaded = (
+        ReplayBuffer(4, {"a": {"shape": shape, "dtype": dtype}}, next_of="a") for _ in range(2)
+    )
+    saved.add(a=np.arange(4).astype(dtype), next_a=np.ones(4, int).astype(dtype))
+    saved.save_transitions(file := io.BytesIO(), safe=False)
+    loaded.load_transitions(file)
+    assert_same(loaded.get_all_transitions(), saved.get_all_transitions())
+
+
+def test_a_path_may_start_at_home_and_a_url_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with ReplayBuffer(4, {"a": {}}, mmap_prefix="~/p") as buffer:
+        buffer.add(a=1)
+        buffer.save_transitions("~/rows")
+        buffer.load_transitions("~/rows.npz")
+        assert column(buffer, "a") == [1, 1]
+        for call in (buffer.save_transitions, buffer.load_transitions):
+            with pytest.raises(ValueError, match="local disk"):
+                call("memory://bucket/x")
+        with pytest.raises(ValueError, match="mmap_prefix must be on a local disk"):
+            ReplayBuffer(4, {"a": {}}, mmap_prefix="memory://bucket/x")
+        assert sorted(os.listdir()) == ["p_a.dat", "rows.npz"]

@@ -195,3 +195,38 @@ def test_fields_from_an_environment_are_cpprbs(name):
     assert keyed.create_env_dict(gymnasium.make(name)) == cpprb.create_env_dict(
         gymnasium.make(name)
     )
+
+
+@pytest.mark.parametrize("episode_length", [1, 2, 5, 99])
+@pytest.mark.parametrize("steps", [0, 5, 8, 13])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stack_compress": "obs"},
+        {"stack_compress": ["obs", "next_obs"]},
+        {"stack_compress": "obs", "next_of": "obs"},
+    ],
+    ids=str,
+)
+def test_cpprb_reads_an_unsafe_file_into_a_compressed_buffer(options, steps, episode_length):
+    names = ["obs"] if "next_of" in options else ["obs", "next_obs"]
+    ours, again, theirs = (
+        module.ReplayBuffer(8, {name: {"shape": (2, 3)} for name in names}, **options)
+        for module in (keyed, keyed, cpprb)
+    )
+    slices = np.random.default_rng(0).random((2, 200))
+    for step in range(steps):
+        start = step + 5 * (step // episode_length)
+        ours.add(obs=slices[:, start : start + 3], next_obs=slices[:, start + 1 : start + 4])
+    ours.save_transitions(file := io.BytesIO(), safe=False)
+    for reader in (again, theirs):
+        file.seek(0)
+        reader.load_transitions(file)
+        assert_close(reader.get_all_transitions(), ours.get_all_transitions())
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Blackjack-v1"])
+def test_a_step_is_split_as_cpprb_splits_it(name):
+    env = gymnasium.make(name)
+    step = (1, 2, 0), 1, (3, 4, 1), 0.5, False
+    assert keyed.create_before_add_func(env)(*step) == cpprb.util.create_before_add_func(env)(*step)
