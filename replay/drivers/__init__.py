@@ -8,7 +8,7 @@ from typing import Any
 from replay.drivers import bridge, specs
 from replay.drivers.agent_policy import AgentPolicy
 from replay.drivers.drivers import DynamicEpisodeDriver, DynamicStepDriver, PyDriver, TFDriver
-from replay.drivers.environments import BatchedPyEnvironment, PyEnvironment
+from replay.drivers.environments import BanditPyEnvironment, BatchedPyEnvironment, PyEnvironment
 from replay.drivers.episodic_buffer import EpisodicReplayBuffer, StatefulEpisodicReplayBuffer
 from replay.drivers.gymnasium_environments import GymnasiumEnvironment, GymnasiumVectorEnvironment
 from replay.drivers.metrics import (
@@ -53,6 +53,7 @@ __all__ = [
     "ArraySpec",
     "AverageEpisodeLengthMetric",
     "AverageReturnMetric",
+    "BanditPyEnvironment",
     "BatchedPyEnvironment",
     "BoundedArraySpec",
     "BoundedTensorSpec",

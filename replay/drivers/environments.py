@@ -22,6 +22,7 @@ class PyEnvironment(abc.ABC):
 
     _current_time_step: TimeStep | None = None
     _handle_auto_reset = True
+    _is_bandit = False
 
     def __init__(self, handle_auto_reset: bool = True) -> None:
         """Without `handle_auto_reset`, or in a batch, `_step` itself restarts after LAST."""
@@ -87,6 +88,50 @@ class PyEnvironment(abc.ABC):
         self.close()
 
 
+class BanditPyEnvironment(PyEnvironment):
+    """An environment whose every step is an episode. A subclass gives the two abstract methods."""
+
+    _is_bandit = True
+
+    def __init__(
+        self,
+        observation_spec: Any,
+        action_spec: Any,
+        reward_spec: Any = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(handle_auto_reset=False)
+        self._observation_spec = observation_spec
+        self._action_spec = action_spec
+        self._reward_spec = reward_spec
+        self.name = name
+
+    @abc.abstractmethod
+    def _observe(self) -> Any:
+        """The context for the next action."""
+
+    @abc.abstractmethod
+    def _apply_action(self, action: Any) -> Any:
+        """The reward for an action on the latest context."""
+
+    def observation_spec(self) -> Any:
+        return self._observation_spec
+
+    def action_spec(self) -> Any:
+        return self._action_spec
+
+    def reward_spec(self) -> Any:
+        return super().reward_spec() if self._reward_spec is None else self._reward_spec
+
+    def _reset(self) -> TimeStep:
+        return time_steps.restart(self._observe(), self.batch_size, self.reward_spec())
+
+    def _step(self, action: Any) -> TimeStep:
+        reward = self._apply_action(action)
+        lanes = (self.batch_size,) if self.batched else ()
+        return time_steps.termination(self._observe(), reward, outer_dims=lanes)
+
+
 class BatchedPyEnvironment(PyEnvironment):
     """Unbatched environments of equal specs, one to a lane.
 
@@ -106,6 +151,7 @@ class BatchedPyEnvironment(PyEnvironment):
                     f"Environment {lane} has the specs {specs[lane]}, but the first has {specs[0]}."
                 )
         self._time_step_spec, self._action_spec = specs[0]
+        self._is_bandit = all(getattr(env, "_is_bandit", False) for env in self.envs)
         self._pool = ThreadPoolExecutor(len(self.envs)) if multithreading else None
 
     @property

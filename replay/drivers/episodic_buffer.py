@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from replay.core.samplers import make_generator
 from replay.drivers.bridge import on_host, shape_of, tensorflow, untraced
 from replay.drivers.episode_store import NO_EPISODE, EpisodeStore
+from replay.drivers.passes import Pass
 from replay.drivers.specs import with_leading
 from replay.drivers.trajectories import Trajectory
 from replay.drivers.trajectory_buffer import ID, BufferInfo, Shape, TrajectoryBuffer
@@ -36,8 +37,15 @@ class EpisodicReplayBuffer(TrajectoryBuffer):
         begin_episode_fn: Callable[[Any], Any] | None = None,
         end_episode_fn: Callable[[Any], Any] | None = None,
         seed: int | None = None,
+        *,
+        name_prefix: str = "EpisodicReplayBuffer",
+        device: str = "cpu:*",
+        dataset_drop_remainder: bool = False,
+        dataset_window_shift: int | None = None,
     ) -> None:
-        super().__init__(data_spec)
+        super().__init__(
+            data_spec, name_prefix, device, dataset_drop_remainder, dataset_window_shift
+        )
         if not (begin_episode_fn or hasattr(data_spec, "step_type")) or not (
             end_episode_fn or hasattr(data_spec, "next_step_type")
         ):
@@ -148,6 +156,21 @@ class EpisodicReplayBuffer(TrajectoryBuffer):
         with store.lock:
             columns = store.joined(list(map(store.rows, self._ids(self._completed_only).tolist())))
         return self._layout.record(column[None] for column in columns)
+
+    def _pass_shape(self, order: Pass) -> Shape:
+        if order.steps is None:
+            return self._sample_shapes((order.batch,) if order.batch else (), ())[0]
+        return order.shape()
+
+    def _table(self, order: Pass) -> tuple[Any, Iterable[np.ndarray]]:
+        store = self._store
+        with store.lock:
+            ids = self._ids(self._completed_only)
+            lengths = store.lengths[ids % self.capacity]
+            columns = store.joined(list(map(store.rows, ids.tolist())))
+        episodes = np.split(np.arange(lengths.sum()), lengths.cumsum())[:-1]
+        table = self._layout.record(columns), np.repeat(ids, lengths)
+        return table, order.over_episodes(episodes)
 
     def _sample_shapes(self, batch: tuple[int, ...], steps: tuple[int, ...]) -> tuple[Shape, Shape]:
         if batch and not steps:

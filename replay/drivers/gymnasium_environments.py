@@ -1,7 +1,9 @@
 """Gymnasium's `Env` and `VectorEnv` behind the time-step protocol."""
 
 import functools
+import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -35,9 +37,11 @@ def spec_of_space(space: spaces.Space[Any], name: str) -> Any:
     elif isinstance(space, spaces.MultiBinary):
         low, high = 0, 1
     else:
+        wrapper = "TransformAction" if name.startswith("action") else "TransformObservation"
         raise TypeError(
             f"The {name} space is {space}, which has no fixed shape. Spaces must be Box, "
-            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those."
+            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those. Convert each "
+            f"environment with gymnasium.wrappers.{wrapper}(env, function, new_space)."
         )
     return BoundedArraySpec(space.shape or (), space.dtype, low, high, name)
 
@@ -46,36 +50,45 @@ def _simplest(bound: np.ndarray) -> Any:
     return bound.flat[0] if bound.size and (bound == bound.flat[0]).all() else bound
 
 
-def _copier(spec: Any) -> Callable[[Any], Any]:
+def _copier(spec: Any, leading: tuple[int, ...] = ()) -> Callable[[Any], Any]:
     """Environments reuse the arrays that they return, and may clip an action in place."""
     if is_leaf(spec):
-        return _array_copier(spec.dtype)
-    return functools.partial(map_structure, lambda leaf, value: np.array(value, leaf.dtype), spec)
+        return _array_copier(spec, leading)
+    copiers = map_structure(lambda leaf: _array_copier(leaf, leading), spec)
+    return functools.partial(map_structure, lambda copy, value: copy(value), copiers)
 
 
 def _action_copier(space: spaces.Space[Any]) -> Callable[[Any], Any]:
     """A discrete action becomes an int, which environments can use as a key."""
     if isinstance(space, spaces.Discrete):
-        return operator.index
+        return lambda action: operator.index(np.asarray(action).item())
     if isinstance(space, spaces.Dict):
         by_key = {key: _action_copier(part) for key, part in space.items()}
         return lambda action: {key: copy(action[key]) for key, copy in by_key.items()}
     if isinstance(space, spaces.Tuple):
         copies = list(map(_action_copier, space))
         return lambda action: tuple(copy(x) for copy, x in zip(copies, action, strict=True))
-    return _array_copier(space.dtype)
+    return _array_copier(space)
 
 
-def _array_copier(dtype: Any) -> Callable[[Any], np.ndarray]:
-    return lambda value: np.array(value, dtype)
+def _array_copier(like: Any, leading: tuple[int, ...] = ()) -> Callable[[Any], np.ndarray]:
+    """Copies into the dtype of a spec or space. A number and an array of one are the same value."""
+    dtype = like.dtype
+    shape = (*leading, *like.shape)
+    # Not `np.array`, whose `copy` argument the `__array__` of PyTorch's tensors does not take.
+    if math.prod(like.shape) == 1:
+        return lambda value: np.asarray(value).astype(dtype).reshape(shape)
+    return lambda value: np.asarray(value).astype(dtype)
 
 
 class _Adapter(PyEnvironment):
-    def __init__(self, env: Any, observations: Any, actions: Any, seed: Any) -> None:
+    def __init__(
+        self, env: Any, observations: Any, actions: Any, seed: Any, leading: tuple[int, ...] = ()
+    ) -> None:
         self.gym = env
         self._observation_spec = spec_of_space(observations, "observation")
         self._action_spec = spec_of_space(actions, "action")
-        self._copy = _copier(self._observation_spec)
+        self._copy = _copier(self._observation_spec, leading)
         self._seed = seed
         self._info: dict[str, Any] = {}
 
@@ -92,9 +105,10 @@ class _Adapter(PyEnvironment):
         self.gym.close()
 
     def _first_observation(self) -> Any:
+        """It is the environment's own array."""
         observation, self._info = self.gym.reset(seed=self._seed)
         self._seed = None
-        return self._copy(observation)
+        return observation
 
 
 class GymnasiumEnvironment(_Adapter):
@@ -110,14 +124,14 @@ class GymnasiumEnvironment(_Adapter):
         self._copy_action = _action_copier(env.action_space)
 
     def _reset(self) -> TimeStep:
-        return TimeStep(FIRST, _ZERO, _ONE, self._first_observation())
+        return TimeStep(FIRST, _ZERO, _ONE, self._copy(self._first_observation()))
 
     def _step(self, action: Any) -> TimeStep:
         result = self.gym.step(self._copy_action(action))
         observation, reward, terminated, truncated, self._info = result
         return TimeStep(
             LAST if terminated or truncated else MID,
-            np.float32(reward),
+            np.float32(reward if type(reward) is float else np.asarray(reward).item()),
             _ZERO if terminated else _ONE,
             self._copy(observation),
         )
@@ -136,14 +150,16 @@ class GymnasiumVectorEnvironment(_Adapter):
                 f"Expected a gymnasium.vector.VectorEnv, got {env!r}. A single Env goes into "
                 "GymnasiumEnvironment."
             )
-        super().__init__(env, env.single_observation_space, env.single_action_space, seed)
-        self._copy_action = _copier(self._action_spec)
+        lanes = (env.num_envs,)
+        super().__init__(env, env.single_observation_space, env.single_action_space, seed, lanes)
+        self._copy_action = _copier(self._action_spec, lanes)
         # Several vector environments can share one metadata dict, so their own word comes first.
         own = getattr(env.unwrapped, "autoreset_mode", None)
         self._mode = AutoresetMode(
             own or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         )
         self._ended = np.zeros(env.num_envs, bool)
+        self._warned = False
 
     @property
     def batch_size(self) -> int:
@@ -151,26 +167,51 @@ class GymnasiumVectorEnvironment(_Adapter):
 
     def _reset(self) -> TimeStep:
         self._ended = np.zeros(self.batch_size, bool)
-        return restart(self._first_observation(), self.batch_size)
+        observation = self._first_observation()
+        self._require_lanes_in_order()
+        return restart(self._copy(observation), self.batch_size)
 
     def _step(self, action: Any) -> TimeStep:
         starting = self._ended
         if self._mode is AutoresetMode.DISABLED and starting.any():
             self.gym.reset(options={"reset_mask": starting.copy()})  # Or it refuses to step.
-        result = self.gym.step(self._copy_action(action))
-        observation, reward, terminated, truncated, self._info = result
+        began = _episode_starts(self._info)
+        observation, *outcome, self._info = self.gym.step(self._copy_action(action))
+        self._require_lanes_in_order()
         observation = self._copy(observation)
-        self._ended = (terminated | truncated) & ~starting
+        reward, terminated, truncated = (np.asarray(x).reshape(self.batch_size) for x in outcome)
+        terminated = terminated.astype(bool)
+        self._ended = np.logical_or(terminated, truncated) & ~starting
+        if self._mode is AutoresetMode.NEXT_STEP and began is not None:
+            self._require_resets(starting & (began == _episode_starts(self._info)))
         if self._mode is not AutoresetMode.NEXT_STEP and starting.any():
             observation = self._restart(starting, observation)
         if self._mode is AutoresetMode.SAME_STEP:
-            self._put_back_final_observations(observation)
+            self._put_back_final_observations(observation, terminated)
         return TimeStep(
             np.where(starting, FIRST, np.where(self._ended, LAST, MID)),
             np.where(starting, _ZERO, reward).astype(np.float32),
             np.where(terminated & ~starting, _ZERO, _ONE),
             observation,
         )
+
+    def _require_lanes_in_order(self) -> None:
+        ids = self._info.get("env_id")
+        # With a mask beside it, the key is one that the single environments reported themselves.
+        if ids is None or "_env_id" in self._info:
+            return
+        if not np.array_equal(ids, np.arange(self.batch_size)):
+            raise ValueError(
+                f"{self.gym} is asynchronous: it answered for env_id {ids}, but a driver steps all "
+                f"{self.batch_size} lanes together, in order. Make it with batch_size=num_envs."
+            )
+
+    def _require_resets(self, played_on: np.ndarray) -> None:
+        if played_on.any():
+            raise ValueError(
+                f"{self.gym} ended an episode and played on without a reset, as it does with "
+                "life_loss_info=True. Time steps cannot express that: use episodic_life=True."
+            )
 
     def _restart(self, lanes: np.ndarray, before: Any) -> Any:
         after = self._copy(self.gym.reset(options={"reset_mask": lanes.copy()})[0])
@@ -182,8 +223,30 @@ class GymnasiumVectorEnvironment(_Adapter):
                 )
         return after
 
-    def _put_back_final_observations(self, observation: Any) -> None:
+    def _put_back_final_observations(self, observation: Any, terminated: np.ndarray) -> None:
+        finals = self._info.get("final_obs")
         for lane in np.flatnonzero(self._ended):
-            final = flatten_like(self._observation_spec, self._info["final_obs"][lane])
+            if finals is None or finals[lane] is None:
+                self._do_without_final_observation(terminated[lane])
+                continue
+            final = flatten_like(self._observation_spec, finals[lane])
             for leaf, value in zip(flatten(observation), final, strict=True):
-                leaf[lane] = value
+                leaf[lane] = np.reshape(value, leaf.shape[1:])
+
+    def _do_without_final_observation(self, terminated: bool) -> None:
+        """After a terminal nothing is learnt from it, but a time limit bootstraps from it."""
+        problem = f"{self.gym} has same-step autoreset, but its info has no final_obs"
+        if not terminated:
+            raise ValueError(
+                f"{problem}, which a time limit needs. Make it with AutoresetMode.NEXT_STEP."
+            )
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"{problem}. The next episode's first one stands in.", stacklevel=2)
+
+
+def _episode_starts(info: dict[str, Any]) -> Any:
+    """The frame at which each lane of ALE's vector environment was last reset; None for others."""
+    if "env_id" not in info or "episode_frame_number" not in info:
+        return None
+    return np.asarray(info["frame_number"]) - np.asarray(info["episode_frame_number"])

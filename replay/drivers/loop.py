@@ -2,6 +2,9 @@
 
 A *step* is a row that is not a boundary row, and an *episode* is a boundary row. Both are summed
 over the lanes, start at 0 in every run, and are tested before each iteration.
+
+A bandit has no boundary rows: it answers an action at LAST with a reward and LAST again. Such a row
+is shown as FIRST to LAST, and is both a step and an episode.
 """
 
 import math
@@ -10,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.drivers.bridge import is_tensor, is_tracing, tensorflow, untraced
+from replay.drivers.bridge import array_module, is_tensor, is_tracing, tensorflow, untraced
 from replay.drivers.time_steps import FIRST, LAST, TimeStep
 from replay.drivers.trajectories import PolicyStep, Transition, from_transition
 from replay.util.checks import whole_number
@@ -60,7 +63,8 @@ class Driver:
         self.observers = _callables("observers", observers)
         self.transition_observers = _callables("transition_observers", transition_observers)
         self.info_observers = _callables("info_observers", info_observers)
-        self._end_episode_on_boundary = end_episode_on_boundary
+        is_bandit = getattr(env, "_is_bandit", False)
+        self._end_episode_on_boundary = end_episode_on_boundary and not is_bandit
 
     @untraced
     def _run(self, time_step: TimeStep, policy_state: Any, limits: Limits) -> tuple[TimeStep, Any]:
@@ -87,16 +91,26 @@ class Driver:
 
     def _iteration(self, count_last: Callable[[Any], Any], lanes: Any) -> Callable[..., Carry]:
         """The body of the loop. `count_last` says how many step types are LAST."""
+        tracing = is_tracing()
 
         def iterate(now: TimeStep, state: Any, steps: Any, episodes: Any, iterations: Any) -> Carry:
             if self._resets_policy_state and episodes and now.step_type == FIRST:
                 state = self.policy.get_initial_state(None)
             chosen = self.policy.action(now, state)
             then = self.env.step(chosen.action)
+            at_last = boundaries = count_last(now.step_type)
+            if tracing or (at_last and count_last(then.step_type)):
+                now = _with_bandit_lanes_at_first(now, then)
+                boundaries = count_last(now.step_type)
             self._notify(now, state, chosen, then)
-            boundaries = count_last(now.step_type)
-            episodes += boundaries if self._end_episode_on_boundary else count_last(then.step_type)
-            return then, chosen.state, steps + lanes - boundaries, episodes, iterations + 1
+            steps += lanes - boundaries
+            if not self._end_episode_on_boundary:
+                episodes += count_last(then.step_type)
+            elif at_last - boundaries == lanes:
+                episodes = steps  # Only now known for a bandit, whose earlier steps count too.
+            else:
+                episodes += at_last
+            return then, chosen.state, steps, episodes, iterations + 1
 
         return iterate
 
@@ -108,6 +122,13 @@ class Driver:
             observer(row)
         for observer in self.info_observers:
             observer(self.env.get_info())
+
+
+@untraced
+def _with_bandit_lanes_at_first(now: TimeStep, then: TimeStep) -> TimeStep:
+    played = (now.step_type == LAST) & (then.step_type == LAST)
+    step_type = array_module(played).where(played, FIRST, now.step_type)
+    return TimeStep(step_type, now.reward, now.discount, now.observation)
 
 
 def _is_last(step_type: Any) -> bool:

@@ -57,10 +57,22 @@ class EnvironmentSteps(_Counter):
 
 
 class NumberOfEpisodes(_Counter):
-    """Counts the boundary rows."""
+    """Counts the boundary rows, and the rows of a bandit, which has none."""
+
+    _streak = 0  # How many rows running were whole episodes in every lane.
 
     def _observe(self, row: Trajectory) -> None:
-        self._count += int(np.count_nonzero(row.step_type == LAST))
+        if self._streak < 2:  # Or else the episodes that end here have been counted.
+            self._count += int(np.count_nonzero(row.step_type == LAST))
+        whole = (row.step_type == FIRST) & (row.next_step_type == LAST)
+        self._streak = self._streak + 1 if np.count_nonzero(whole) == np.size(whole) else 0
+        if self._streak >= 2:  # The second such row shows that the first was a bandit's too.
+            self._count += np.size(whole) * (2 if self._streak == 2 else 1)
+
+    def _clear(self) -> None:
+        super()._clear()
+        if self._streak == 1:  # That row must not be counted later.
+            self._streak = 0
 
 
 class _EpisodeAverage(_Metric):

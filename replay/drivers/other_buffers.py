@@ -44,6 +44,8 @@ class _KeyedSink(_Sink):
 
     def end_episode(self, final_observation: Any, stream: int) -> None:
         step = self._held.pop(stream, None)
+        if step is not None and step["done"] and final_observation is None:
+            final_observation = step["obs"]  # As in a bandit. Nothing is learnt from it.
         if step is not None and final_observation is not None:
             self._buffer.add(**step, next_obs=final_observation)
         self._buffer.on_episode_end()

@@ -1,6 +1,7 @@
 """Descriptions of arrays and of tensors, and conversions between the two."""
 
 import functools
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,21 @@ class ArraySpec:
     def from_spec(cls, spec: Any, name: str | None = None) -> "ArraySpec":
         """A spec with the shape and dtype of an array or tensor spec."""
         return ArraySpec(spec.shape, spec.dtype, name or spec.name)
+
+    @staticmethod
+    def from_array(array: Any, name: str | None = None) -> "ArraySpec":
+        """A spec with the shape and dtype of an array, a tensor or a number."""
+        if not (hasattr(array, "__array__") or isinstance(array, numbers.Number)):
+            raise ValueError(f"from_array takes an array or a number, got {array!r}.")
+        array = np.asarray(array)
+        return ArraySpec(array.shape, array.dtype, name)
+
+    def replace(self, shape: Any = None, dtype: Any = None, name: str | None = None) -> "ArraySpec":
+        """A copy with the parts that are given in place of its own."""
+        return ArraySpec(**self._parts(shape=shape, dtype=dtype, name=name))
+
+    def _parts(self, **given: Any) -> dict[str, Any]:
+        return {key: getattr(self, key) if new is None else new for key, new in given.items()}
 
     def check_array(self, array: Any) -> bool:
         """Whether `array` has this shape and dtype, and keeps any bounds."""
@@ -76,6 +92,26 @@ class BoundedArraySpec(ArraySpec):
         """A spec with the shape, dtype and any bounds of an array or tensor spec."""
         bounds = getattr(spec, "minimum", None), getattr(spec, "maximum", None)
         return BoundedArraySpec(spec.shape, spec.dtype, *bounds, name or spec.name)
+
+    def replace(  # type: ignore[override]  # The bounds come before the name, as in TF-Agents.
+        self,
+        shape: Any = None,
+        dtype: Any = None,
+        minimum: Any = None,
+        maximum: Any = None,
+        name: str | None = None,
+    ) -> "BoundedArraySpec":
+        """A copy with the parts that are given in place of its own."""
+        parts = self._parts(shape=shape, dtype=dtype, minimum=minimum, maximum=maximum, name=name)
+        return BoundedArraySpec(**parts)
+
+    @property
+    def num_values(self) -> Any:
+        """How many values each element can take, or None if they are not integers."""
+        if self.dtype.kind not in "iu":
+            return None
+        # In int64, since 256 does not fit in the uint8 of an image.
+        return np.broadcast_to(self.maximum, self.shape).astype(np.int64) - self.minimum + 1
 
     def check_array(self, array: Any) -> bool:
         return super().check_array(array) and bool(

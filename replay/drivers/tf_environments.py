@@ -76,6 +76,7 @@ class TFPyEnvironment(TFEnvironment):
                 "GymnasiumEnvironment first."
             )
         self.pyenv = environment if environment.batched else BatchedPyEnvironment([environment])
+        self._is_bandit = self.pyenv._is_bandit
         lanes = self.pyenv.batch_size or 1
         super().__init__(environment.time_step_spec(), environment.action_spec(), lanes)
         self._batch_spec = with_leading(self._time_step_spec, (lanes,))

@@ -32,12 +32,16 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
         data_spec: Any,
         batch_size: int,
         max_length: int = 1000,
+        scope: str = "TFUniformReplayBuffer",
+        device: str = "cpu:*",
         *,
+        dataset_drop_remainder: bool = False,
+        dataset_window_shift: int | None = None,
         seed: int | None = None,
         storage: str = "memory",
         storage_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        super().__init__(data_spec)
+        super().__init__(data_spec, scope, device, dataset_drop_remainder, dataset_window_shift)
         self.batch_size = lanes = whole_number("batch_size", batch_size)
         self.capacity = lanes * whole_number("max_length", max_length)
         fields, generator = self._layout.fields, make_generator(seed)

@@ -148,3 +148,81 @@ def test_each_adapter_names_the_one_that_fits():
         drivers.GymnasiumVectorEnvironment(Walk())
     with pytest.raises(TypeError, match="in GymnasiumEnvironment first"):
         drivers.TFPyEnvironment(Walk())
+
+
+def test_the_advice_for_an_unsupported_space_works():
+    walk = Walk()
+    walk.action_space = spaces.Text(4)
+    with pytest.raises(TypeError, match=r"wrappers.TransformAction\(env, function, new_space\)"):
+        drivers.GymnasiumEnvironment(walk)
+    env = drivers.GymnasiumEnvironment(
+        gymnasium.wrappers.TransformAction(walk, str, spaces.Discrete(9))
+    )
+    assert plain(time_steps(env, [7]).reward) == [0, 7]
+
+
+@pytest.mark.parametrize("form", [tf.constant, np.array, lambda x: np.array([x])])
+def test_a_value_may_be_a_tensor_or_an_array_of_one(form):
+    class Odd(Walk):
+        def step(self, action):
+            seen, reward, terminated, truncated, info = super().step(action)
+            seen = {"at": form(seen["at"][0]), "pair": (form(action), seen["pair"][1])}
+            return seen, form(reward), form(terminated), form(truncated), info
+
+    got = time_steps(drivers.GymnasiumEnvironment(Odd()), map(form, [5, 6, 7]))
+    assert_same(got, time_steps(drivers.GymnasiumEnvironment(Walk()), [5, 6, 7]))
+
+
+@pytest.mark.parametrize("form", [tf.constant, list, lambda x: x[:, None].astype(np.float32)])
+def test_a_vector_environment_may_answer_in_tensors_lists_or_columns(form):
+    class Odd(SyncVectorEnv):
+        def step(self, actions):
+            seen, *outcome, info = super().step(actions)
+            return seen, *map(form, outcome), info
+
+    envs = (drivers.GymnasiumVectorEnvironment(kind([Walk] * 2)) for kind in (Odd, SyncVectorEnv))
+    assert_same(*(time_steps(env, [[5, 6]] * 4) for env in envs))
+
+
+def test_without_final_obs_a_terminal_warns_once_and_a_time_limit_is_refused():
+    class Silent(SyncVectorEnv):
+        def step(self, actions):
+            return *super().step(actions)[:4], {}
+
+    def play(terminal):
+        gym = Silent([lambda: Walk(1, terminal)], autoreset_mode=AutoresetMode.SAME_STEP)
+        return time_steps(drivers.GymnasiumVectorEnvironment(gym), [[5]] * 3)
+
+    with pytest.warns(UserWarning, match="no final_obs") as caught:
+        assert plain(play(terminal=True).step_type) == [[0], [2], [0], [2]]
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match="same-step autoreset, but its info has no final_obs"):
+        play(terminal=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "refusal"),
+    [
+        ({"batch_size": 1}, "asynchronous"),
+        ({"life_loss_info": True}, "life_loss_info"),
+        ({"episodic_life": True}, None),
+    ],
+)
+def test_a_mode_of_ale_is_played_right_or_refused_by_name(options, refusal):
+    gym = pytest.importorskip("ale_py.vector_env").AtariVectorEnv("breakout", 2, **options)
+    env = drivers.GymnasiumVectorEnvironment(gym, seed=0)
+    if refusal:
+        with pytest.raises(ValueError, match=refusal):
+            time_steps(env, [[1, 1]] * 60)
+    else:
+        assert time_steps(env, [[1, 1]] * 60).is_last().any()
+
+
+def test_a_spec_comes_from_an_array_and_can_be_changed():
+    from_array = drivers.ArraySpec.from_array
+    assert from_array(np.zeros((2, 3), np.uint8)) == drivers.ArraySpec((2, 3), np.uint8)
+    assert from_array(1.5, "x").replace(shape=[2]) == drivers.ArraySpec((2,), np.float64)
+    with pytest.raises(ValueError, match="an array or a number"):
+        from_array([1, 2])
+    pixels = BoundedArraySpec((2,), np.uint8)
+    assert plain(pixels.replace(minimum=[0, 250]).num_values) == [256, 6]

@@ -151,3 +151,22 @@ def test_bad_input_is_named_and_changes_nothing():
         buffer.get_next(1, 3)
     with pytest.raises(ValueError, match="pass begin_episode_fn and end_episode_fn"):
         drivers.EpisodicReplayBuffer(NUMBER)
+
+
+@pytest.mark.parametrize(
+    ("batch", "steps", "expected"),
+    [
+        (None, None, [[0, 1, 2], [10, 11], [20, 21]]),
+        (None, 3, [[0, 1, 2], [10, 11, 20], [21]]),
+        (2, 2, [[[0, 1], [10, 11]], [[2, 20]]]),
+    ],
+)
+def test_one_pass_goes_through_the_episodes_in_order(batch, steps, expected):
+    spec = {"a": [drivers.ArraySpec((), np.int32)]}
+    buffer = drivers.EpisodicReplayBuffer(spec, 4, False, lambda _: True, lambda _: True)
+    dataset = buffer.as_dataset(batch, steps, single_deterministic_pass=True)
+    assert list(dataset) == []
+    for episode in ([0, 1, 2], [10, 11], [20, 21]):
+        buffer.add_sequence({"a": [np.int32(episode)]}, -1)
+    assert [plain(rows["a"][0]) for rows, _ in dataset] == expected
+    assert all(plain(rows["a"][0] // 10) == plain(info.ids) for rows, info in dataset)

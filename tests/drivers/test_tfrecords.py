@@ -266,3 +266,15 @@ def test_the_observer_names_bad_input_and_writes_none_of_it(mock_copy):
     with pytest.raises(ValueError, match="has been closed"):
         observer(np.array([6]))
     assert plain(read(mock_copy)) == [4, 5]
+
+
+def test_a_path_may_start_at_home_and_an_unknown_url_makes_no_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    spec = {"a": drivers.ArraySpec((), np.int32)}
+    with drivers.TFRecordObserver("~/rows", spec, py_mode=True) as writer:
+        writer({"a": 7})
+    assert [int(row["a"][0]) for row in drivers.load_tfrecord_dataset("~/rows")] == [7]
+    with pytest.raises(OSError, match="memory://bucket"):
+        drivers.TFRecordObserver("memory://bucket/rows", spec)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["rows", "rows.spec"]

@@ -125,3 +125,42 @@ def test_bad_input_is_named_and_changes_nothing():
         buffer.get_next(1, 2)
     with pytest.raises(ValueError, match=r"num_steps must be at most max_length \(4\)"):
         buffer.as_dataset(1, 5)
+
+
+@pytest.mark.parametrize("batch", [None, 4])
+def test_an_unstacked_sample_is_a_tuple_of_steps(batch):
+    stacked, info = filled(2, 9, 7).get_next(batch, 3)
+    get_next = tf.function(filled(2, 9, 7, scope="mine").get_next)
+    steps, step_info = get_next(batch, 3, time_stacked=False)
+    assert plain(steps) == tuple(plain(stacked[..., t]) for t in range(3))
+    assert plain(step_info.ids) == tuple(plain(info.ids[..., t]) for t in range(3))
+
+
+@pytest.mark.parametrize(
+    ("batch", "steps", "options", "expected"),
+    [
+        (None, None, {}, [1, 2, 3, 101, 102, 103, 201, 202, 203]),
+        (None, 2, {}, [[1, 2], [3], [101, 102], [103], [201, 202], [203]]),
+        (None, 2, {"dataset_drop_remainder": True}, [[1, 2], [101, 102], [201, 202]]),
+        (2, None, {}, [[1, 101], [2, 102], [3, 103], [201], [202], [203]]),
+        (2, 2, {}, [[[1, 2], [101, 102]], [[201, 202]]]),
+        (
+            2,
+            2,
+            {"dataset_drop_remainder": True, "dataset_window_shift": 1},
+            [[[1, 2], [101, 102]], [[2, 3], [102, 103]]],
+        ),
+    ],
+)
+def test_one_pass_goes_through_the_lanes_in_order(batch, steps, options, expected):
+    buffer = filled(3, 3, 3, **options)
+    dataset = buffer.as_dataset(batch, steps, single_deterministic_pass=True)
+    buffer.add_batch([3, 103, 203])
+    assert [plain(rows) for rows, _ in dataset] == expected
+
+
+def test_settings_that_cannot_take_effect_say_so():
+    with pytest.raises(ValueError, match="ALL data will be dropped"):
+        filled(2, 3, 3, dataset_drop_remainder=True).as_dataset(3, single_deterministic_pass=True)
+    with pytest.warns(UserWarning, match="device='gpu:0': ignored"):
+        filled(2, 3, 3, device="gpu:0")

@@ -11,6 +11,7 @@ from replay.drivers.time_steps import FIRST
 from replay.drivers.trajectories import Trajectory
 from replay.util.checks import whole_number
 from replay.util.nest import without_lists
+from replay.util.paths import path_or_url
 
 File = str | os.PathLike[str]
 _BLOCK_BYTES, _BLOCK_ROWS = 1 << 22, 4096  # Rows are decoded a block at a time.
@@ -70,7 +71,7 @@ class RecordFiles:
         decoder: Callable[[Any], Any] | None = None,
     ) -> None:
         listed = [files] if isinstance(files, str | os.PathLike) else files
-        self.paths = [os.fsdecode(file) for file in listed]
+        self.paths = [path_or_url(file) for file in listed]
         if not self.paths:
             raise ValueError("dataset_files must name at least one file.")
         self._compress_image, self._decoder = compress_image, decoder

@@ -14,6 +14,7 @@ from replay.drivers.layout import Layout
 from replay.drivers.tfrecords import examples, spec_file
 from replay.drivers.time_steps import FIRST, LAST
 from replay.util.checks import whole_number
+from replay.util.paths import path_or_url
 
 
 @untraced
@@ -33,7 +34,7 @@ class TFRecordObserver:
         compress_image: bool = False,
         image_quality: int = 95,
     ) -> None:
-        self.output_path = path = os.fsdecode(output_path)
+        self.output_path = path = path_or_url(output_path)
         self._layout, self._py_mode = Layout(tensor_data_spec), py_mode
         examples.require_supported(self._layout.fields)
         quality = whole_number("image_quality", image_quality, 0, 100)
