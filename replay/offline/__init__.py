@@ -16,6 +16,9 @@ from replay.offline.scalers import (
     ReturnBasedRewardScaler,
     StandardRewardScaler,
     StandardScaler,
+    create_action_scaler,
+    create_reward_scaler,
+    create_scaler,
 )
 from replay.offline.scorers import (
     average_value_estimation_scorer,
@@ -58,6 +61,9 @@ __all__ = [
     "compare_discrete_action_match",
     "compute_lambda_return",
     "continuous_action_diff_scorer",
+    "create_action_scaler",
+    "create_reward_scaler",
+    "create_scaler",
     "discounted_sum_of_advantage_scorer",
     "discrete_action_match_scorer",
     "dynamics_observation_prediction_error_scorer",

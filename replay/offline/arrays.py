@@ -1,5 +1,6 @@
 """The shapes and dtypes of offline data, and the checks that lead to them."""
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,20 @@ def as_flags(name: str, values: Any) -> np.ndarray:
     if (odd := array[flags][array[flags] != 1]).size:
         raise ValueError(f"{name} must be 0 or 1, got {odd[0]}.")
     return flags
+
+
+def pinned(array: np.ndarray) -> np.ndarray:
+    """A view for kernels to read, whose shape and memory the array's owner cannot change.
+
+    A view has a shape and a dtype of its own. It does not stop `resize(refcheck=False)` from
+    freeing the memory, but a weak reference to the owner does, so one lives as long as the view.
+    """
+    view = array.view()
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    weakref.finalize(view, lambda _: None, weakref.ref(owner))
+    return view
 
 
 def require_same_length(**arrays: Any) -> None:

@@ -61,9 +61,7 @@ class TransitionMiniBatch:
         self.masks = None if masks is None else masks.T[:, :, None].astype(np.float32, order="C")
 
     def add_additional_data(self, key: str, value: Any) -> None:
-        """Keeps further values `[B, ...]` with the batch."""
-        if len(value) != len(self):
-            raise ValueError(f"{key} has {len(value)} rows, but the batch has {len(self)}.")
+        """Keeps any value with the batch."""
         self._additional_data[key] = value
 
     def get_additional_data(self, key: str) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from replay.offline.store import Rows, Store, draw_masks
 
 _BINS = 20
 _BYTES_AT_ONCE = 1 << 22
+_FEW_ROWS = 1000  # A float32 sum of this many is still good to about six digits.
 
 
 class MDPDataset:
@@ -26,6 +28,10 @@ class MDPDataset:
             that reward but not the observation that followed. It is in no transition.
     """
 
+    # What the file that it came from declared: the number of discrete actions, and Minari's spaces.
+    _declared_actions = 0
+    _declared_spaces: Any = None
+
     def __init__(
         self,
         observations: Any,
@@ -36,6 +42,26 @@ class MDPDataset:
         discrete_action: bool | None = None,
         create_mask: bool = False,
         mask_size: int = 1,
+    ) -> None:
+        self._take(observations, actions, rewards, terminals, episode_terminals, discrete_action)
+        count = len(self.rewards)
+        if create_mask:
+            self._store.masks = draw_masks(count, mask_size)
+        if len(self) == count:
+            warnings.warn(
+                f"The dataset has no transitions: each of its {count} episodes is a single row. A "
+                "row's reward comes with its observation, so an episode of T steps needs T + 1.",
+                stacklevel=2,
+            )
+
+    def _take(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any,
+        terminals: Any,
+        episode_terminals: Any,
+        discrete_action: bool | None,
     ) -> None:
         rows = Rows(
             arrays.as_observations(observations),
@@ -51,22 +77,22 @@ class MDPDataset:
         ends = np.flatnonzero(end | terminal) + 1
         self._open = not len(ends) or ends[-1] < len(end)
         ends = np.append(ends, len(end)) if self._open else ends
-        self._store = Store(rows, ends, terminal[ends - 1])
-        if create_mask:
-            self._store.masks = draw_masks(len(end), mask_size)
+        self._store = Store(Rows(*map(arrays.pinned, rows)), ends, terminal[ends - 1])
         self.trailing_rewards = np.zeros(len(ends), np.float32)
+
+    # These give views, so that a caller who reshapes one in place does not reshape the store's.
 
     @property
     def observations(self) -> np.ndarray:
-        return self._store.rows.observations
+        return self._store.rows.observations.view()
 
     @property
     def actions(self) -> np.ndarray:
-        return self._store.rows.actions
+        return self._store.rows.actions.view()
 
     @property
     def rewards(self) -> np.ndarray:
-        return self._store.rows.rewards
+        return self._store.rows.rewards.view()
 
     @property
     def terminals(self) -> np.ndarray:
@@ -87,6 +113,10 @@ class MDPDataset:
         size = self.get_action_size()
         return [Episode._of(self._store, number, size) for number in range(len(self))]
 
+    def build_episodes(self) -> None:
+        """Makes `episodes` anew, without what was assigned to the old ones' transitions."""
+        vars(self).pop("episodes", None)
+
     def size(self) -> int:
         return len(self)
 
@@ -94,8 +124,18 @@ class MDPDataset:
         return self.observations.shape[1:]
 
     def get_action_size(self) -> int:
-        """The largest action plus one, or the dimensions of a continuous action."""
-        return int(self.actions.max()) + 1 if self.is_action_discrete() else self.actions.shape[1]
+        """The dimensions of a continuous action, or the number of discrete ones.
+
+        That is the largest action plus one, unless the dataset's file declared more.
+        """
+        if not self.is_action_discrete():
+            return self.actions.shape[1]
+        return max(int(self.actions.max()) + 1, self._declared_actions)
+
+    @property
+    def discrete_action(self) -> bool:
+        """Another name for `is_action_discrete()`."""
+        return self.is_action_discrete()
 
     def is_action_discrete(self) -> bool:
         return self.actions.ndim == 1
@@ -110,7 +150,10 @@ class MDPDataset:
     ) -> None:
         """Adds rows. It copies the arrays, and episodes taken earlier keep the old ones."""
         given = observations, actions, rewards, terminals, episode_terminals
-        self._join(MDPDataset(*given, self.is_action_discrete()), self._open)
+        # Without the constructor's warning: rows that continue an episode may come one by one.
+        added = MDPDataset.__new__(MDPDataset)
+        added._take(*given, self.is_action_discrete())
+        self._join(added, self._open)
 
     def extend(self, dataset: "MDPDataset") -> None:
         """Adds another dataset's episodes."""
@@ -125,8 +168,9 @@ class MDPDataset:
                     f"{theirs.shape[1:]}."
                 )
         kept = slice(-1 if continues else None)
+        joined = map(np.concatenate, zip(old.rows, new.rows, strict=True))
         store = Store(
-            Rows(*map(np.concatenate, zip(old.rows, new.rows, strict=True))),
+            Rows(*map(arrays.pinned, joined)),
             np.append(old.ends[kept], new.ends + len(self.rewards)),
             np.append(old.terminals[kept], new.terminals),
         )
@@ -134,8 +178,11 @@ class MDPDataset:
             fresh = draw_masks(len(other.rewards), old.masks.shape[1])
             store.masks = np.concatenate([old.masks, fresh])
         self.trailing_rewards = np.append(self.trailing_rewards[kept], other.trailing_rewards)
-        self._store, self._open = store, other._open
-        vars(self).pop("episodes", None)
+        self._store = store
+        self._open = other._open
+        self._declared_actions = max(self._declared_actions, other._declared_actions)
+        self._declared_spaces = self._declared_spaces or other._declared_spaces
+        self.build_episodes()
 
     def compute_stats(self) -> dict[str, dict[str, Any]]:
         """`mean`, `std`, `min` and `max` of "return", "reward", "observation" and "action".
@@ -144,15 +191,15 @@ class MDPDataset:
         """
         action: dict[str, Any]
         if self.is_action_discrete():
-            counts = np.bincount(self.actions)
+            counts = np.bincount(self.actions, minlength=self.get_action_size())
             action = {"histogram": (counts, np.arange(len(counts)))}
         else:
-            histograms = [np.histogram(column, _BINS) for column in self.actions.T]
-            action = moments([self.actions]) | {"histogram": histograms}
-        scalars = {"return": self._returns(), "reward": self.rewards}
+            histograms = [_histogram(column) for column in self.actions.T]
+            action = _statistics(self.actions) | {"histogram": histograms}
+        scalars = {"return": self._returns().astype(np.float32), "reward": self.rewards}
         return {
-            **{k: moments([v]) | {"histogram": np.histogram(v, _BINS)} for k, v in scalars.items()},
-            "observation": moments([self.observations]),
+            **{k: _statistics(v) | {"histogram": _histogram(v)} for k, v in scalars.items()},
+            "observation": _statistics(self.observations),
             "action": action,
         }
 
@@ -187,6 +234,22 @@ class MDPDataset:
 
     def __iter__(self) -> Iterator[Episode]:
         return iter(self.episodes)
+
+
+def _histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # In float32, numpy refuses a range that is too narrow for so many distinct edges.
+    edges = np.histogram_bin_edges(np.float64([values.min(), values.max()]), _BINS)
+    return np.histogram(values, edges.astype(values.dtype))
+
+
+def _statistics(rows: np.ndarray) -> dict[str, Any]:
+    """`moments` in d3rlpy's dtypes: float32, except for the mean and std of images."""
+    if len(rows) <= _FEW_ROWS and rows.nbytes <= _BYTES_AT_ONCE:  # Equal to d3rlpy's, to the bit.
+        return {"mean": rows.mean(0), "std": rows.std(0), "min": rows.min(0), "max": rows.max(0)}
+    found = moments([rows])
+    if rows.dtype.kind != "f":
+        return found
+    return {name: value.astype(rows.dtype) for name, value in found.items()}
 
 
 def moments(parts: list[np.ndarray]) -> dict[str, Any]:

@@ -39,6 +39,7 @@ class Episode:
         arrays.require_same_length(**rows._asdict())
         if not len(rows.rewards):
             raise ValueError("An episode needs at least one row.")
+        rows = Rows(*map(arrays.pinned, rows))
         store = Store(rows, np.array([len(rows.rewards)]), arrays.as_flags("terminal", [terminal]))
         if create_mask:
             store.masks = draw_masks(len(rows.rewards), mask_size)
@@ -80,9 +81,13 @@ class Episode:
         """Views of the rows, made on first use. They hold no data of their own."""
         return [view_of(self, slot) for slot in range(self._start, self._stop - 1)]
 
-    def compute_return(self) -> float:
+    def build_transitions(self) -> None:
+        """Makes `transitions` anew, without what was assigned to the old ones."""
+        vars(self).pop("transitions", None)
+
+    def compute_return(self) -> np.float32:
         """The plain sum of what the actions earned."""
-        return float(self.rewards[1:].sum(dtype=np.float64))
+        return self.rewards[1:].sum()
 
     def size(self) -> int:
         return len(self)

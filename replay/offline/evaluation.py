@@ -55,7 +55,8 @@ def _play(
         else:
             action = algo.predict((join(frames) if count > 1 else frame)[None])[0]
         observation, reward, *ends, _ = env.step(action)
-        frame, total = np.array(observation), total + float(reward)
+        frame = np.array(observation)
+        total += np.asarray(reward).item()
         if render:
             env.render()
         if any(ends):

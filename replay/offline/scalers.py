@@ -40,6 +40,13 @@ def _like(x: Any, statistic: Any) -> Any:
     return array.astype(getattr(x.dtype, "as_numpy_dtype", x.dtype))
 
 
+def _divide(x: Any, by: Any) -> Any:
+    """In a graph, TensorFlow would multiply by a constant's reciprocal, so x / x could miss 1."""
+    if _framework(x) == "tensorflow":
+        return sys.modules["tensorflow"].math.divide_no_nan(x, by)
+    return x / by
+
+
 def _nonzero(span: Any) -> np.ndarray:
     """A feature that never varies is shifted, and not scaled."""
     return np.where(np.equal(span, 0), 1.0, span)
@@ -63,7 +70,7 @@ def _column(data: Data, name: str) -> list[np.ndarray]:
 class _Scaler:
     """(x - offset) / span. Statistics that were given win over those that `fit` finds."""
 
-    _TYPE: ClassVar[str]
+    TYPE: ClassVar[str]
     _OF: ClassVar[str] = "observation"
     _FITTED: ClassVar[dict[str, str]] = {}  # Each parameter, and its name among the statistics.
 
@@ -85,18 +92,25 @@ class _Scaler:
             found = moments(self._values(episodes))
             self._params |= {name: found[self._FITTED[name]] for name in missing}
 
+    def fit_with_env(self, env: Any) -> None:
+        """Takes the bounds that were not given from the Box of an environment."""
+        if missing := sorted(self._FITTED.keys() - self._given):
+            raise NotImplementedError(
+                f"An environment does not tell {type(self).__name__} its {missing[0]}. Call fit."
+            )
+
     def transform(self, x: Any) -> Any:
         x = _as_float(x)
-        offset, span = self._fitted_line()
+        offset, span = self._line(self._fitted())
         return (x - _like(x, offset)) / _like(x, span)
 
     def reverse_transform(self, x: Any) -> Any:
         x = _as_float(x)
-        offset, span = self._fitted_line()
+        offset, span = self._line(self._fitted())
         return x * _like(x, span) + _like(x, offset)
 
     def get_type(self) -> str:
-        return self._TYPE
+        return self.TYPE
 
     def get_params(self, deep: bool = False) -> dict[str, Any]:
         """Arguments that build the same scaler."""
@@ -105,10 +119,10 @@ class _Scaler:
     def _values(self, episodes: Data) -> list[np.ndarray]:
         return _column(episodes, self._OF)
 
-    def _fitted_line(self) -> tuple[Any, Any]:
+    def _fitted(self) -> dict[str, np.ndarray]:
         if unknown := [name for name in self._FITTED if self._params[name] is None]:
             raise ValueError(f"{type(self).__name__} has no {unknown[0]}. Call fit, or give one.")
-        return self._line({k: np.asarray(v, np.float64) for k, v in self._params.items()})
+        return {name: np.asarray(value, np.float64) for name, value in self._params.items()}
 
     def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
         return 0.0, 1.0
@@ -117,7 +131,7 @@ class _Scaler:
 class PixelScaler(_Scaler):
     """x / 255."""
 
-    _TYPE = "pixel"
+    TYPE = "pixel"
 
     def __init__(self) -> None:
         super().__init__()
@@ -127,15 +141,45 @@ class PixelScaler(_Scaler):
 
 
 class _MinMax(_Scaler):
-    _TYPE = "min_max"
+    """Maps the bounds onto exactly 0 and 1, by rounding them to x's dtype before any arithmetic."""
+
+    TYPE = "min_max"
     _FITTED: ClassVar = {"minimum": "min", "maximum": "max"}
 
-    def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
-        return params["minimum"], _nonzero(params["maximum"] - params["minimum"])
+    def fit_with_env(self, env: Any) -> None:
+        if self._OF == "reward" or self._FITTED.keys() <= self._given:
+            super().fit_with_env(env)
+            return
+        space = getattr(env, f"single_{self._OF}_space", None) or getattr(env, f"{self._OF}_space")
+        if not hasattr(space, "low"):
+            raise TypeError(f"{type(self).__name__} needs a Box of {self._OF}s, got {space}.")
+        bounds = {"minimum": np.array(space.low), "maximum": np.array(space.high)}
+        found = {name: bound for name, bound in bounds.items() if name not in self._given}
+        if not all(np.isfinite(bound).all() for bound in found.values()):
+            raise ValueError(f"The {self._OF}s are unbounded: {space}. Call fit, or give bounds.")
+        self._params |= found
+
+    def transform(self, x: Any) -> Any:
+        x = _as_float(x)
+        low, high, constant = self._bounds(x)
+        # Halving is exact, and keeps the span of the widest bounds finite.
+        return _divide(x / 2 - low / 2, high / 2 - low / 2 + constant / 2)
+
+    def reverse_transform(self, x: Any) -> Any:
+        x = _as_float(x)
+        low, high, constant = self._bounds(x)
+        return (1 - x) * low + x * high + x * constant
+
+    def _bounds(self, x: Any) -> tuple[Any, Any, Any]:
+        """Both bounds as values of x's kind, and 1 where they meet: there x is only shifted."""
+        params = self._fitted()
+        low = _like(x, params["minimum"])
+        high = _like(x, params["maximum"])
+        return low, high, low * 0 + (low == high)
 
 
 class _Standard(_Scaler):
-    _TYPE = "standard"
+    TYPE = "standard"
     _FITTED: ClassVar = {"mean": "mean", "std": "std"}
 
     def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
@@ -172,9 +216,19 @@ class MinMaxActionScaler(_MinMax):
             raise ValueError("MinMaxActionScaler is for continuous actions, not discrete ones.")
         return parts
 
-    def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
-        low, high = params["minimum"], params["maximum"]
-        return (low + high) / 2, _nonzero((high - low) / 2)
+    def transform(self, x: Any) -> Any:
+        share = super().transform(x)
+        varies = 1 - self._bounds(share)[2]
+        return share * (1 + varies) - varies
+
+    def reverse_transform(self, x: Any) -> Any:
+        x = _as_float(x)
+        varies = 1 - self._bounds(x)[2]
+        return super().reverse_transform((x + varies) / (1 + varies))
+
+    def reverse_transform_numpy(self, action: Any) -> np.ndarray:
+        """`reverse_transform` of an array."""
+        return self.reverse_transform(np.asarray(action))
 
 
 class _RewardScaler(_Scaler):
@@ -197,7 +251,7 @@ class _RewardScaler(_Scaler):
 class MultiplyRewardScaler(_RewardScaler):
     """r * multiplier."""
 
-    _TYPE = "multiply"
+    TYPE = "multiply"
 
     def __init__(self, multiplier: float = 1.0) -> None:
         super().__init__(multiplier=multiplier)
@@ -206,7 +260,7 @@ class MultiplyRewardScaler(_RewardScaler):
 class ClipRewardScaler(_RewardScaler):
     """clip(r, low, high) * multiplier. Reversing undoes only the multiplier."""
 
-    _TYPE = "clip"
+    TYPE = "clip"
 
     def __init__(
         self, low: float | None = None, high: float | None = None, multiplier: float = 1.0
@@ -251,7 +305,7 @@ class StandardRewardScaler(_RewardScaler, _Standard):
 class ReturnBasedRewardScaler(_RewardScaler):
     """r / (best return - worst return) * multiplier."""
 
-    _TYPE = "return"
+    TYPE = "return"
     _FITTED: ClassVar = {"return_max": "max", "return_min": "min"}
 
     def __init__(
@@ -268,7 +322,36 @@ class ReturnBasedRewardScaler(_RewardScaler):
         whole = {item if isinstance(item, Episode) else item._episode for item in episodes}
         if None in whole:
             raise ValueError("Returns come from episodes, and these transitions belong to none.")
-        return [np.array([episode.compute_return() for episode in whole if len(episode)])]
+        return [np.array([float(episode.compute_return()) for episode in whole if len(episode)])]
 
     def _line(self, params: dict[str, Any]) -> tuple[Any, Any]:
         return 0.0, _nonzero(params["return_max"] - params["return_min"])
+
+
+def create_scaler(name: str, **kwargs: Any) -> Any:
+    """The observation scaler whose `get_type()` is `name`."""
+    return _create([PixelScaler, MinMaxScaler, StandardScaler], name, kwargs)
+
+
+def create_action_scaler(name: str, **kwargs: Any) -> Any:
+    """The action scaler whose `get_type()` is `name`."""
+    return _create([MinMaxActionScaler], name, kwargs)
+
+
+def create_reward_scaler(name: str, **kwargs: Any) -> Any:
+    """The reward scaler whose `get_type()` is `name`."""
+    classes = [
+        ClipRewardScaler,
+        MinMaxRewardScaler,
+        MultiplyRewardScaler,
+        ReturnBasedRewardScaler,
+        StandardRewardScaler,
+    ]
+    return _create(classes, name, kwargs)
+
+
+def _create(classes: list[Any], name: str, arguments: dict[str, Any]) -> _Scaler:
+    by_type = {cls.TYPE: cls for cls in classes}
+    if name not in by_type:
+        raise ValueError(f"name must be one of {', '.join(map(repr, by_type))}; got {name!r}.")
+    return by_type[name](**arguments)

@@ -137,8 +137,9 @@ def test_a_batch_is_a_list_of_the_very_objects_and_keeps_additional_data():
     assert list(found) == chosen and found[0] is chosen[0] and len(found) == found.size() == 3
     found.add_additional_data("weights", weights := np.ones(3))
     assert found.get_additional_data("weights") is weights
-    with pytest.raises(ValueError, match="2 rows, but the batch has 3"):
-        found.add_additional_data("short", [1, 2])
+    for value in 0.25, [1, 2], None:
+        found.add_additional_data("note", value)
+        assert found.get_additional_data("note") is value
     with pytest.raises(KeyError, match="weights"):
         found.get_additional_data("short")
 

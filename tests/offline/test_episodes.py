@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -164,3 +165,57 @@ def test_masks_are_fair_coins_drawn_once_and_can_be_assigned():
 def test_the_package_imports_no_framework():
     printed = run_python("import sys, replay.offline; print(*sys.modules)")
     assert not {"tensorflow", "torch", "h5py", "minari"} & set(printed.split())
+
+
+def test_a_dataset_without_transitions_warns_and_rows_appended_one_by_one_do_not():
+    with pytest.warns(UserWarning, match="no transitions: each of its 4 episodes"):
+        dataset = MDPDataset([[1], [2], [3], [4]], [0] * 4, [1] * 4, [1] * 4)
+    with warnings.catch_warnings(action="error"):
+        dataset.append([[5]], [0], [0], [0])
+        dataset.append([[6]], [0], [7], [1])
+    assert [len(episode) for episode in dataset] == [0, 0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("owner", ["dataset", "episode"])
+def test_no_change_of_an_arrays_shape_reaches_the_rows(owner):
+    given = [np.ones((64, 4), np.float32), np.ones((64, 2), np.float32), np.ones(64, np.float32)]
+    taken = MDPDataset(*given, np.zeros(64)) if owner == "dataset" else Episode((4,), 2, *given)
+    for array in (*given, taken.observations, taken.actions, taken.rewards):
+        array.resize((1, array.size))
+        with pytest.raises(ValueError, match="cannot resize"):
+            array.resize(1, refcheck=False)
+    batch = everything(taken if owner == "dataset" else [taken])
+    assert batch.next_observations.tolist() == [[1] * 4] * 63
+    assert batch.next_actions.tolist() == [[1] * 2] * 63
+
+
+def test_an_array_can_be_resized_again_once_its_dataset_is_gone():
+    rewards = np.ones(2, np.float32)
+    MDPDataset([[1], [2]], [0, 1], rewards, [0, 1])
+    rewards.resize(3, refcheck=False)
+
+
+@pytest.mark.parametrize("rows", [50, 300_000])
+def test_returns_and_statistics_are_float32_and_accurate(rows):
+    values = np.random.default_rng(0).normal(1000, 1, (rows, 2)).astype(np.float32)
+    dataset = MDPDataset(values, values, values[:, 0], np.arange(rows) == 9)
+    stats = dataset.compute_stats()
+    numbers = [part[name] for part in stats.values() for name in ("mean", "std", "min", "max")]
+    assert {each.dtype for each in [*numbers, dataset[0].compute_return()]} == {np.dtype("float32")}
+    np.testing.assert_allclose(stats["action"]["mean"], values.mean(0, np.float64), 1e-6)
+    assert (dataset.discrete_action, numbered().discrete_action) == (False, True)
+
+
+def test_building_anew_forgets_what_was_assigned():
+    dataset = numbered()
+    dataset[0][0].next_reward = 99
+    dataset[0].build_transitions()
+    dataset[1][0].next_reward = 99
+    assert everything(dataset).next_rewards[[0, 3], 0].tolist() == [2, 99]
+    dataset.build_episodes()
+    assert everything(dataset).next_rewards[[0, 3], 0].tolist() == [2, 6]
+
+
+def test_values_that_barely_differ_have_a_histogram():
+    stats = MDPDataset([0] * 4, [0] * 4, [200, 200, 200, 200.00002], [0, 1, 0, 1]).compute_stats()
+    assert [stats[name]["histogram"][0].sum() for name in ("return", "reward")] == [2, 4]

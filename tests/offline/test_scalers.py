@@ -1,5 +1,6 @@
 """Scalers, and mini-batches as tensors."""
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -110,3 +111,69 @@ def test_the_reward_scaler_sees_the_sum_of_the_steps(as_tensors):
     batch = TransitionMiniBatch(example(), n_steps=2, gamma=0.5)
     tensors = as_tensors(batch, "cpu", reward_scaler=offline.ClipRewardScaler(0, 45))
     assert tensors.next_rewards.numpy().tolist() == [[35], [45], [40]]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("kind", "start"),
+    [(offline.MinMaxActionScaler, -1), (offline.MinMaxScaler, 0), (offline.MinMaxRewardScaler, 0)],
+)
+def test_the_bounds_give_exactly_the_ends_of_the_range_and_back(kind, start, dtype, tensor):
+    random = np.random.default_rng(0)
+    low = np.append(random.normal(0, 30, 200), [100.1, -np.finfo(dtype).max])
+    high = np.append(low[:200] + random.uniform(0.5, 9, 200), [100.2, np.finfo(dtype).max])
+    scaler = kind(minimum=low, maximum=high)
+    bounds = np.array([low, high], dtype)
+    scaled = scaler.transform(tensor(bounds))
+    assert np.asarray(scaled).tolist() == [[start] * 202, [1] * 202]
+    np.testing.assert_array_equal(np.asarray(scaler.reverse_transform(scaled)), bounds, strict=True)
+
+
+def test_the_bounds_are_exact_in_a_graph_too():
+    tf = pytest.importorskip("tensorflow")
+    high = np.arange(1, 99, dtype=np.float32)
+    transform = tf.function(offline.MinMaxActionScaler(minimum=0, maximum=high).transform)
+    assert transform(tf.constant(high)).numpy().tolist() == [1] * 98
+
+
+def test_an_action_that_never_varies_is_only_shifted():
+    scaler = offline.MinMaxActionScaler(minimum=[3, 0], maximum=[3, 4])
+    assert scaler.transform([[3, 1], [5, 4]]).tolist() == [[0, -0.5], [2, 1]]
+    assert scaler.reverse_transform_numpy([[0, -0.5], [2, 1]]).tolist() == [[3, 1], [5, 4]]
+
+
+def test_a_scaler_is_created_by_its_type():
+    assert type(offline.create_scaler("min_max")) is offline.MinMaxScaler
+    assert type(offline.create_action_scaler("min_max")) is offline.MinMaxActionScaler
+    assert offline.create_reward_scaler("clip", high=1).transform(5) == 1
+    with pytest.raises(ValueError, match="'pixel', 'min_max', 'standard'; got 'clip'"):
+        offline.create_scaler("clip")
+
+
+@pytest.mark.parametrize("make", [gymnasium.make, gymnasium.make_vec])
+def test_bounds_come_from_an_environment_unless_they_were_given(make):
+    observations = offline.MinMaxScaler(minimum=0)
+    actions = offline.MinMaxActionScaler()
+    for scaler in (
+        observations,
+        actions,
+        offline.PixelScaler(),
+        offline.StandardScaler(mean=0, std=1),
+    ):
+        scaler.fit_with_env(make("Pendulum-v1"))
+    assert observations.transform([[1, 0.5, 2]]).tolist() == [[1, 0.5, 0.25]]
+    assert actions.transform([[-2], [1]]).tolist() == [[-1], [0.5]]
+
+
+@pytest.mark.parametrize(
+    ("scaler", "error", "text"),
+    [
+        (offline.MinMaxScaler(), ValueError, "unbounded"),
+        (offline.MinMaxActionScaler(), TypeError, "needs a Box of actions"),
+        (offline.StandardScaler(), NotImplementedError, "its mean"),
+        (offline.MinMaxRewardScaler(), NotImplementedError, "its maximum"),
+    ],
+)
+def test_what_an_environment_cannot_tell_is_refused(scaler, error, text):
+    with pytest.raises(error, match=text):
+        scaler.fit_with_env(gymnasium.make("CartPole-v1"))

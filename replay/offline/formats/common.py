@@ -7,6 +7,7 @@ import functools
 import importlib
 import itertools
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -77,6 +78,8 @@ def make_dataset(
 ) -> MDPDataset:
     """`MDPDataset(*columns)`, with grey frames `[H, W]` as `[1, H, W]`."""
     observations, actions, *rest = columns
+    if options.channels_last and observations.ndim < 3:
+        warnings.warn(f"channels_last: ignored. {path} holds no images.", stacklevel=2)
     if observations.ndim == 4 and observations.dtype == np.bool_:
         observations = observations.view(np.uint8)
     if observations.ndim == 3 and observations.dtype == np.uint8:

@@ -18,6 +18,7 @@ from replay.offline.episode import Episode
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
 from replay.offline.formats.hdf5 import Members
+from replay.offline.formats.minari_spaces import Declared, as_values, spaces_for, with_declared_axes
 from replay.util import nest
 
 _METADATA, _MAIN = "metadata.json", "main_data.hdf5"
@@ -36,10 +37,11 @@ def read(path: str, options: Options) -> MDPDataset:
     assert folder is not None
     _check(folder, path, options)
     source = common.from_extra("minari").MinariDataset(folder)
+    spaces = _leaves(source.observation_space)
+    chosen = options.observation_names(path, list(spaces))
     observed, taken, earned, terminated = [], [], [], []
     for episode in source.iterate_episodes():
-        leaves = {".".join(key): rows for key, rows in nest.paths(_as_dict(episode.observations))}
-        chosen = options.observation_names(path, list(leaves))
+        leaves = _leaves(episode.observations)
         observed.append(common.joined([np.asarray(leaves[name]) for name in chosen]))
         if not isinstance(actions := episode.actions, np.ndarray):
             raise UnfitError(f"{path} has actions of {source.action_space}, not arrays.")
@@ -58,10 +60,24 @@ def read(path: str, options: Options) -> MDPDataset:
     columns = [np.concatenate(pieces) for pieces in (observed, taken, earned)]
     if placement.size > len(ends):
         columns = list(map(placement.column, columns))
-    return placement.dataset(path, options, columns[0], columns[1], columns[2])
+    dataset = placement.dataset(path, options, columns[0], columns[1], columns[2])
+    dataset._declared_spaces = Declared(
+        spaces[chosen[0]] if len(chosen) == 1 else None,
+        source.action_space,
+        options.channels_last and columns[0].ndim == 4,
+    )
+    if isinstance(source.action_space, common.from_extra("gymnasium").spaces.Discrete):
+        dataset._declared_actions = int(source.action_space.start + source.action_space.n)
+    return dataset
+
+
+def _leaves(tree: Any) -> dict[str, Any]:
+    """The parts of an observation, or of its space, by dotted name."""
+    return {".".join(key): part for key, part in nest.paths(_as_dict(tree))}
 
 
 def _as_dict(tree: Any) -> Any:
+    tree = getattr(tree, "spaces", tree)
     if isinstance(tree, tuple):
         tree = dict(enumerate(tree))
     return {str(k): _as_dict(v) for k, v in tree.items()} if isinstance(tree, dict) else tree
@@ -102,29 +118,21 @@ def write(dataset: MDPDataset, path: str, final_path: str) -> None:
             f"Minari has no place for {lost} rewards whose next observation is unknown.",
             stacklevel=3,
         )
+    spaces = spaces_for(dataset)
     storage = minari.dataset.minari_storage.MinariStorage.new(
-        os.path.abspath(path), *_spaces(dataset), jpeg_encoding=False
+        os.path.abspath(path), spaces.observation, spaces.action, jpeg_encoding=False
     )
-    storage.update_episodes(_buffers(minari, dataset.episodes))
+    storage.update_episodes(_buffers(minari, dataset.episodes, spaces))
     storage.update_metadata({"dataset_id": _id(final_path), "minari_version": minari.__version__})
 
 
-def _spaces(dataset: MDPDataset) -> tuple[Any, Any]:
-    spaces, observations = common.from_extra("gymnasium").spaces, dataset.observations
-    shape, size = common.without_grey_axis(observations).shape[1:], dataset.get_action_size()
-    bounds = (0, 255) if observations.dtype == np.uint8 else (-np.inf, np.inf)
-    observed = spaces.Box(*bounds, shape, observations.dtype)
-    if dataset.is_action_discrete():
-        return observed, spaces.Discrete(size)
-    return observed, spaces.Box(dataset.actions.min(0), dataset.actions.max(0))
-
-
-def _buffers(minari: Any, episodes: list[Episode]) -> Iterator[Any]:
+def _buffers(minari: Any, episodes: list[Episode], spaces: Declared) -> Iterator[Any]:
     for episode in filter(len, episodes):
-        last, actions = np.arange(len(episode)) == len(episode) - 1, episode.actions[:-1]
+        last = np.arange(len(episode)) == len(episode) - 1
+        observations = with_declared_axes(episode.observations, spaces)
         yield minari.data_collector.EpisodeBuffer(
-            observations=common.without_grey_axis(episode.observations),
-            actions=actions.astype(np.int64) if actions.ndim == 1 else actions,
+            observations=as_values(observations, spaces.observation),
+            actions=as_values(episode.actions[:-1], spaces.action),
             rewards=episode.rewards[1:].astype(np.float64),
             terminations=last & episode.terminal,
             truncations=last & (not episode.terminal),
