@@ -3,8 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 RUN ?= runs/demo
+LOWEST ?= build/lowest
+TESTS ?= tests
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-lowest lint bench clean
 
 demo: $(VENV)/.base  ## Train DQN on CartPole. Run it again to resume.
 	$(BIN)/replay train dqn_cartpole --base_dir="$(RUN)"
@@ -12,6 +14,9 @@ demo: $(VENV)/.base  ## Train DQN on CartPole. Run it again to resume.
 # Files run in their own order, so that the slow ones, which have few tests, do not come last.
 test: lint  ## Lint, types and tests.
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+test-lowest: $(LOWEST)/.floors  ## TESTS, on the oldest releases that setup.py allows.
+	$(LOWEST)/bin/python -m pytest -q $(TESTS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -34,4 +39,15 @@ $(VENV)/.base: setup.py
 $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(PIP) -e ".[$*]"
 	$(PIP) --no-deps dopamine-rl==4.1.2
+	@touch $@
+
+# Each requirement is pinned to its floor, so floors that exclude each other fail to install.
+$(LOWEST)/.floors: UV = VIRTUAL_ENV=$(LOWEST) $(LOWEST)/bin/uv --quiet pip
+$(LOWEST)/.floors: setup.py
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(UV) compile setup.py --extra atari,offline,plot,ray,remote \
+		--resolution lowest-direct --no-deps --output-file $(LOWEST)/floors.txt
+	$(UV) install -e ".[dev]" --constraint $(LOWEST)/floors.txt
+	$(UV) install --no-deps dopamine-rl==4.1.2
 	@touch $@

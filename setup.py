@@ -4,23 +4,31 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
+OPENCV = "opencv-python-headless>=4.10.0.84"  # The first that is built for numpy 2.
 EXTRAS = {
-    "atari": ["ale-py>=0.10", "opencv-python-headless>=4.8"],
+    "atari": ["ale-py>=0.10.1", OPENCV],
     "offline": ["h5py>=3.11", "minari[hdf5]>=0.5.4", "pillow>=10"],
-    "plot": ["matplotlib>=3.8", "opencv-python-headless>=4.8", "pillow>=10", "pygame-ce>=2.5"],
+    "plot": ["matplotlib>=3.8.4", OPENCV, "pillow>=10", "pygame-ce>=2.5"],
     # Local start-up is kept on loopback through Ray's internals: reread them before raising this.
     "ray": ["ray>=2.61,<2.62"],
-    "remote": ["fsspec>=2024.2"],
+    "remote": ["fsspec>=2024.3"],
 }
+FEATURES = [requirement for extra in EXTRAS.values() for requirement in extra]
+# CUDA's libraries take several GB, so neither dev nor bench includes them.
+EXTRAS["gpu"] = ["tensorflow[and-cuda]>=2.19"]
 EXTRAS["dev"] = [
-    *(requirement for extra in EXTRAS.values() for requirement in extra),
+    *FEATURES,
     "build",
     "cpprb>=11",
+    "flask",  # With flask-cors, all that moto needs to serve S3.
+    "flask-cors",
     "hypothesis",
+    "moto[s3]>=5",
     "mypy",
     "pytest",
     "pytest-xdist>=3.8",
     "ruff",
+    "s3fs>=2024.3",
     "scikit-learn",
     "scipy",
     "setuptools>=70.1",
@@ -28,7 +36,7 @@ EXTRAS["dev"] = [
     "types-tqdm",
 ]
 EXTRAS["bench"] = [
-    *(requirement for name, extra in EXTRAS.items() if name != "dev" for requirement in extra),
+    *FEATURES,
     "cpprb>=11",
     "stable-baselines3>=2.7",
     # TorchRL's sum tree is compiled against one release of torch.
