@@ -58,7 +58,9 @@ def _start(ray: Any, address: str | None, host: str | None) -> None:
         if host is None:
             # On finding a TPU, Ray would ask the cloud's metadata service for its type.
             own = {"resources": {"TPU": 0}, "_system_config": dict(LOCAL_CONFIG)}
-            ray.init("local", include_dashboard=False, **own, **quiet)
+            # Under `uv run`, Ray would zip the working directory and install it for each worker.
+            with mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+                ray.init("local", include_dashboard=False, **own, **quiet)
         else:
             ray.init(address, **quiet)
         _connection.push(undo.pop_all())

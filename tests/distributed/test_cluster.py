@@ -67,3 +67,13 @@ def test_an_address_where_nothing_listens_is_refused(confined):
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(ConnectionError, match="No Ray cluster answers at"):
             connect(f"127.0.0.1:{ours.getsockname()[1]}")
+
+
+def test_a_local_ray_under_uv_run_ships_no_working_directory(confined, monkeypatch):
+    import ray
+    from ray._private.runtime_env import uv_runtime_env_hook as uv
+
+    monkeypatch.setattr(uv, "_get_uv_run_cmdline", lambda: ["uv", "run", "train.py"])
+    monkeypatch.setattr(uv, "hook", lambda _: pytest.fail("Ray's hook for uv ran."))
+    with connect():
+        assert not ray.get_runtime_context().runtime_env
