@@ -11,7 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SOURCE",
         help="a run, checkpoints, or d3rlpy, Minari, cpprb or TFRecord data",
     )
-    parser.add_argument("target", metavar="TARGET", help="a file for d3rlpy, or else a folder")
+    parser.add_argument(
+        "target",
+        metavar="TARGET",
+        help="a file for d3rlpy, or else a folder; for replay, also a URL",
+    )
     parser.add_argument(
         "--to",
         required=True,

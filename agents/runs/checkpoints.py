@@ -2,17 +2,17 @@
 
 import dataclasses
 import hashlib
-import json
 import math
 import os
 import re
 import shutil
 from pathlib import Path
-from typing import Any
 
 from agents.runs import layout
 from agents.runs.progress import Progress
 from replay import checkpoint as replay_files
+from replay.util import atomic, sealed
+from replay.util.folders import open_folder
 
 _NUMBERED = re.compile(r"\.?(?:tf_ckpt-(\d+)\..+|.+\.(\d+)\.(?:npz|json)(?:\.new)?)")
 _INTERRUPTED = re.compile(r"interrupted\.(\d+)\.(\d+)")
@@ -71,32 +71,27 @@ class Checkpoint:
     def begin(self) -> None:
         """Clears away what an earlier attempt left."""
         self.remove()
-        self.directory.mkdir(parents=True, exist_ok=True)
-        layout.sync_directory(self.root)
-        layout.sync_directory(self.root.parent)
+        open_folder(self.directory).make()
 
     def commit(self, progress: Progress, settings: dict[str, str], bundle: str) -> None:
         """Makes the files that were written since `begin` count."""
         paths = [self.directory / bundle, *self.directory.glob(f"tf_ckpt-{self.number}.*")]
         checksums = {path.name: _checksum(path) for path in paths}
         marker = Marker(progress, settings, bundle, checksums, self.has_replay_files)
-        content = dataclasses.asdict(marker)
-        document = {"version": layout.VERSION, "sha256": _digest(content), "content": content}
-        layout.write(self.marker_path, json.dumps(document).encode())
+        document = {"version": layout.VERSION, "content": dataclasses.asdict(marker)}
+        atomic.write(self.marker_path, sealed.dumps(document, part="content"))
 
     def read_marker(self) -> Marker:
         """Raises FileNotFoundError or DamagedRunError unless the marker is whole."""
         text = layout.read_bounded(self.marker_path)
-        try:
-            document = json.loads(text)
+        with layout.parsing(self.marker_path):
+            document = sealed.loads(text, part="content")
+            if document["version"] != layout.VERSION:
+                raise ValueError("its version is wrong")
             content = document["content"]
-            if (document["version"], document["sha256"]) != (layout.VERSION, _digest(content)):
-                raise ValueError("its version or its checksum is wrong")
             marker = Marker(**{**content, "progress": Progress.from_json(content["progress"])})
             if any(Path(name).name != name for name in [marker.bundle, *marker.checksums]):
                 raise ValueError("it names a file in another directory")
-        except (ValueError, KeyError, TypeError, RecursionError) as error:
-            raise layout.DamagedRunError(f"{self.marker_path} is damaged: {error}") from error
         return marker
 
     def problems(self, check_replay: bool = True) -> list[str]:
@@ -167,7 +162,3 @@ def _number_of(name: str) -> int | None:
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,11 +1,13 @@
-"""The names in a run's directory, and the one way in which its files are written."""
+"""The names in a run's directory, and how its files are read and written."""
 
 import contextlib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+
+from replay.checkpoint.errors import is_damage
+from replay.util import atomic
 
 FORMAT = "staged-replay run"
 VERSION = 1
@@ -46,34 +48,14 @@ def read_bounded(path: Path) -> bytes:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Yields a file that takes the place of `path` once it is whole and on the disk."""
-    temporary = path.with_name(f".{path.name}.new")
+def parsing(path: Path) -> Iterator[None]:
+    """Turns whatever a parser makes of bad bytes into an error that names the file."""
     try:
-        with temporary.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    except OSError as error:
-        error.filename = error.filename or os.fspath(path)
-        raise
-    finally:
-        temporary.unlink(missing_ok=True)
-    sync_directory(path.parent)
+        yield
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        raise DamagedRunError(f"{path} is damaged: {error}") from error
 
 
-def write(path: Path, content: bytes) -> None:
-    """Replaces `path`, all or nothing."""
-    with replacing(path) as file:
-        file.write(content)
-
-
-def sync_directory(directory: Path) -> None:
-    """Makes the directory's entries survive a power cut. Windows has no call for that."""
-    if os.name == "posix":
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+write = atomic.write

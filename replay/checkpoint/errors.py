@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import functools
-import gzip
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -21,6 +20,26 @@ def damaged(path: str, reason: object) -> DamagedCheckpointError:
     return DamagedCheckpointError(f"Damaged file: {path} ({reason})")
 
 
+def is_damage(error: Exception) -> bool:
+    """Whether a parser's error blames the bytes, and not the machine that reads them.
+
+    A resumed run passes over a damaged checkpoint, so a whole one must never be called so.
+    """
+    if isinstance(error, OSError) and error.errno:
+        # zipfile and HDF5 seek wherever a file tells them to, and the system refuses.
+        return error.errno in (errno.EINVAL, errno.EOVERFLOW) and not error.filename
+    return not isinstance(error, MemoryError | ImportError)
+
+
+def require_version(path: str, version: object, newest: int) -> None:
+    """Refuses a file whose format is of a later release."""
+    if version not in range(1, newest + 1):
+        raise CheckpointMismatchError(
+            f"{path} has format version {version}, and this release reads up to version "
+            f"{newest}. Upgrade staged-replay."
+        )
+
+
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[None]:
     """Turns whatever a parser makes of bad bytes into an error that names the file."""
@@ -31,8 +50,8 @@ def reading(path: str) -> Iterator[None]:
     except (DamagedCheckpointError, CheckpointMismatchError):
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno and not isinstance(error, gzip.BadGzipFile):
-            raise  # The system's own complaint, such as a lack of permission.
+        if not is_damage(error):
+            raise
         raise damaged(path, str(error) or type(error).__name__) from error
 
 

@@ -4,6 +4,7 @@ Concatenated members are one valid gzip file, so any gzip reader sees just the d
 """
 
 import collections
+import errno
 import functools
 import os
 import struct
@@ -31,7 +32,10 @@ def in_order(jobs: Iterable[Callable[[], T]], job_bytes: int) -> Iterator[T]:
     workers = min(16, os.cpu_count() or 1)
     with ThreadPoolExecutor(workers, "replay-gzip") as pool:
         for job in jobs:
-            pending.append(pool.submit(job))
+            try:
+                pending.append(pool.submit(job))
+            except RuntimeError as error:  # No thread can start, which is no fault of a file.
+                raise OSError(errno.EAGAIN, f"Out of memory or of threads: {error}") from error
             if len(pending) >= min(ahead, 4 * workers):
                 yield pending.popleft().result()
         while pending:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
+from replay.util.trees import storable
+
 MAGIC = npy_format.MAGIC_PREFIX
 MAX_HEADER_BYTES = 10_100
 
@@ -29,11 +31,12 @@ class Header(NamedTuple):
 
 def on_disk(dtype: np.dtype) -> np.dtype:
     """What a dtype reads back as: npy keeps only the width of one like bfloat16."""
-    return npy_format.descr_to_dtype(npy_format.dtype_to_descr(dtype))
+    return npy_format.descr_to_dtype(npy_format.dtype_to_descr(storable(dtype)))
 
 
 def encode_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
-    fields = {"descr": npy_format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+    descr = npy_format.dtype_to_descr(storable(dtype))
+    fields = {"descr": descr, "fortran_order": False, "shape": shape}
     npy_format.write_array_header_1_0(file := io.BytesIO(), fields)
     return file.getvalue()
 

@@ -5,20 +5,26 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 import os
 import re
 from typing import Any
 
 from replay.checkpoint import commit as single
-from replay.checkpoint import manifest, names, survey
-from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError, reading
+from replay.checkpoint import names, survey
+from replay.checkpoint.errors import (
+    CheckpointMismatchError,
+    DamagedCheckpointError,
+    reading,
+    require_version,
+)
+from replay.util import sealed
 from replay.util.folders import Folder, Location, open_folder
 
-FORMAT, VERSION = "staged-replay shards", 1
+FORMAT = "staged-replay shards"
+VERSION = 1
 _MAX_BYTES = 1 << 20
-_PART = re.compile(r"shards_ckpt\.(?P<suffix>.+)\.(?:json|(?P<id>[0-9a-f]{16})-(?:\d+|index))")
+_PART = re.compile(r"shards_ckpt\.(?P<suffix>.+)\.(?:json|(?P<id>[0-9a-f]{16})-\d+)")
 _ADDED_UP = (
     *("capacity", "num_streams", "rows", "steps", "episodes"),
     *("bytes_on_disk", "bytes_in_memory"),
@@ -45,29 +51,23 @@ def folders(directory: Location, suffix: str, save_id: str, num_shards: int) -> 
 
 def commit(directory: Location, suffix: str, index: Index) -> None:
     """Makes the shards' folders count, and deletes those of any other save of this number."""
-    folder, temporary = open_folder(directory), f"shards_ckpt.{suffix}.{index.save_id}-index"
+    folder = open_folder(directory)
     seen = set(map(folder.path, folder.names()))
     if not seen.issuperset(folders(directory, suffix, index.save_id, len(index.rows))):
         raise OSError(f"A shard's files are not in {folder.location}. All nodes must share it.")
     body = {"format": FORMAT, "version": VERSION, **vars(index)}
-    with folder.create(temporary) as file:
-        file.write(json.dumps(body | {"sha256": manifest._digest(body)}).encode() + b"\n")
-    folder.rename(temporary, _index_name(suffix))
-    folder.sync()
+    folder.write(_index_name(suffix), sealed.dumps(body))
     _remove_folders(folder, suffix, spared=index.save_id)
 
 
 def read(directory: Location, suffix: str) -> Index:
-    folder, name = open_folder(directory), _index_name(suffix)
-    with reading(folder.path(name)), folder.open(name) as file:
-        body = json.loads(file.read(_MAX_BYTES).decode("utf-8-sig"))
-        if body.pop("sha256", None) != manifest._digest(body) or body.pop("format") != FORMAT:
-            raise ValueError("its checksum is wrong")
-        if (version := body.pop("version")) != VERSION:
-            raise CheckpointMismatchError(
-                f"{folder.path(name)} has format version {version}, and this release reads "
-                f"version {VERSION}. Upgrade staged-replay."
-            )
+    folder = open_folder(directory)
+    name = _index_name(suffix)
+    with reading(folder.path(name)):
+        body = sealed.loads(folder.read(name, _MAX_BYTES))
+        if body.pop("format") != FORMAT:
+            raise ValueError("it is not an index of shards")
+        require_version(folder.path(name), body.pop("version"), VERSION)
         index = Index(**body)
         counts = [*index.rows, *index.generations, index.num_writers, index.dropped_updates]
         if not (
@@ -145,9 +145,6 @@ def _suffixes(directory: Location) -> set[str]:
 def _remove_folders(folder: Folder, suffix: str, spared: str | None = None) -> None:
     for match in filter(None, map(_PART.fullmatch, folder.names())):
         if match["suffix"] != suffix or match["id"] in (None, spared):
-            continue
-        if match[0].endswith("index"):
-            folder.delete(match[0])
             continue
         single.remove(folder.path(match[0]), suffix)
         with contextlib.suppress(OSError):  # Behind a URL, a folder goes with its last file.

@@ -1,39 +1,28 @@
-"""Nested state as JSON, with its arrays set aside as a run of npy records."""
+"""A checkpoint's state: JSON for the manifest, and its arrays as a run of npy records."""
 
 from typing import Any
 
 import numpy as np
 
 from replay.checkpoint import npy
+from replay.util import trees
 
 
 def encode(tree: Any, records: list[bytes]) -> Any:
-    """Dicts become `{"dict": pairs}`, tuples lists, and arrays `{"array": number in records}`."""
-    if isinstance(tree, dict):
-        return {"dict": [[key, encode(value, records)] for key, value in tree.items()]}
-    if isinstance(tree, tuple | list):
-        return [encode(value, records) for value in tree]
-    if isinstance(tree, np.ndarray):
-        records.append(npy.encode(tree))
-        lost = {} if npy.on_disk(tree.dtype) == tree.dtype else {"dtype": tree.dtype.name}
-        return {"array": len(records) - 1, **lost}
-    return tree
+    """Returns the JSON, and appends a record for each array."""
+
+    def set_aside(array: np.ndarray) -> int:
+        records.append(npy.encode(array))
+        return len(records) - 1
+
+    return trees.to_json(tree, set_aside, exact=False)
 
 
 def decode(tree: Any, data: bytes | bytearray) -> Any:
-    arrays, offset = [], 0
+    """Returns the state, whose lists are now tuples and whose arrays are views of `data`."""
+    arrays = []
+    offset = 0
     while offset < len(data):
         array, offset = npy.decode(data, offset)
         arrays.append(array)
-    return _decode(tree, arrays)
-
-
-def _decode(tree: Any, arrays: list[np.ndarray]) -> Any:
-    if isinstance(tree, list):
-        return tuple(_decode(value, arrays) for value in tree)
-    if not isinstance(tree, dict):
-        return tree
-    if "dict" in tree:
-        return {key: _decode(value, arrays) for key, value in tree["dict"]}
-    array = arrays[tree["array"]]
-    return array.view(tree["dtype"]) if "dtype" in tree else array
+    return trees.from_json(tree, arrays, exact=False)

@@ -8,7 +8,7 @@ from replay.checkpoint import CheckpointMismatchError, names, sharded
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import Layout
 from replay.distributed.shard import Source
-from replay.util.folders import Location
+from replay.util.paths import Location, is_url, path_or_url
 
 _SOURCES_KEPT = 4
 
@@ -61,5 +61,5 @@ def load(fleet: Fleet, layout: Layout, directory: Location, suffix: object, stri
 
 def absolute(directory: Location) -> str:
     """A shard has a working directory of its own."""
-    text = os.fsdecode(directory)
-    return text if "://" in text else os.path.abspath(text)
+    text = path_or_url(directory)
+    return text if is_url(text) else os.path.abspath(text)

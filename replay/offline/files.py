@@ -1,21 +1,20 @@
 """Loading a dataset of any known format, and saving one."""
 
-import contextlib
 import os
-import secrets
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from replay.checkpoint import list_checkpoints
-from replay.checkpoint.errors import damaged, reading
+from replay.checkpoint.errors import reading
 from replay.core.storage import available_memory
 from replay.offline import shards
 from replay.offline.dataset import MDPDataset
 from replay.offline.formats import checkpoints, common, cpprb, hdf5, minari, records
+from replay.util import atomic
 from replay.util.checks import whole_number
-from replay.util.folders import Location
+from replay.util.folders import open_folder
+from replay.util.paths import Location, is_url, local_path, path_or_url
 
 WRITTEN = "replay", *hdf5.LAYOUTS, "minari"
 _ROLES = "observation", "next_observation", "action", "reward", "terminal"
@@ -31,11 +30,13 @@ _READERS = {
 
 def format_of(path: Location) -> str | None:
     """Tells the format from the content, and not from the name. None if it is unknown."""
-    text = os.path.expanduser(os.fsdecode(path))
-    if "://" not in text and not os.path.exists(text):
+    text = path_or_url(path)
+    if not is_url(text) and not os.path.exists(text):
         raise FileNotFoundError(f"There is no {text}.")
     if shards.locate(text):
         return "replay"
+    if is_url(text):
+        return None
     if minari.data_folder(text):
         return "minari"
     if not os.path.isfile(text):
@@ -74,8 +75,15 @@ def load_dataset(
         compress_image: The records hold JPEGs.
         max_bytes: The most data that the file may declare. By default, the free memory.
     """
-    text, fields = os.path.expanduser(os.fsdecode(path)), dict(fields or {})
-    if (name := format_of(text)) is None:
+    text = path_or_url(path)
+    fields = dict(fields or {})
+    name = format_of(text)
+    if name is None and is_url(text):
+        raise ValueError(
+            f"There is no replay checkpoint at {text}. Other formats are read only from a local "
+            "disk: download the dataset first."
+        )
+    if name is None:
         raise ValueError(
             f"{text} is not a dataset of a known format: a replay checkpoint, d3rlpy's HDF5, "
             "Minari, cpprb's npz, or TF-Agents' records with their .spec."
@@ -97,11 +105,8 @@ def load_dataset(
         return read(text, options)
     for module in {"d3rlpy": ["h5py"], "minari": ["h5py", "minari"]}.get(name, ()):
         common.from_extra(module)
-    try:
-        with reading(text):
-            return read(text, options)
-    except OSError as error:  # HDF5 reports some damage as the system's own errors.
-        raise error if error.filename else damaged(text, error) from None
+    with reading(text):
+        return read(text, options)
 
 
 def save_dataset(
@@ -116,57 +121,48 @@ def save_dataset(
 
     Args:
         format: "replay" (checkpoint 0 in a folder), "minari" (a folder), or a file of "d3rlpy"
-            (its 2.x layout), "d3rlpy-1.1" or "d3rlpy-0.91".
+            (its 2.x layout), "d3rlpy-1.1" or "d3rlpy-0.91". Only "replay" can go to a URL.
         stack_size: Of a replay checkpoint. By default 4 for images, and otherwise 1.
     """
     target = check_target(path, format, stack_size, overwrite)
     if format == "replay":
-        checkpoints.write(dataset, os.fspath(target), stack_size)
-    elif format == "minari":
-        with _replacing(target / "data" if target.exists() else target) as temporary:
-            if not target.exists():
-                temporary.mkdir()
-            data = temporary if target.exists() else temporary / "data"
-            minari.write(dataset, os.fspath(data), os.fspath(target))
+        checkpoints.write(dataset, target, stack_size)
+    elif format != "minari":
+        with atomic.replacing(target) as new:
+            hdf5.write(dataset, os.fspath(new), format)
+    elif os.path.exists(target):  # Whatever else the folder holds stays.
+        with atomic.replacing(os.path.join(target, "data")) as new:
+            minari.write(dataset, os.fspath(new), target)
     else:
-        with _replacing(target) as temporary:
-            hdf5.write(dataset, os.fspath(temporary), format)
+        Path(target).parent.mkdir(parents=True, exist_ok=True)
+        with atomic.replacing(target) as new:
+            new.mkdir()
+            minari.write(dataset, os.fspath(new / "data"), target)
 
 
-def check_target(path: Location, format: str, stack_size: int | None, overwrite: bool) -> Path:
+def check_target(path: Location, format: str, stack_size: int | None, overwrite: bool) -> str:
     """Raises unless a dataset can go there. In a folder, only one of its format is replaced."""
     if format not in WRITTEN:
         raise ValueError(f"format must be one of {', '.join(map(repr, WRITTEN))}; got {format!r}.")
     if stack_size is not None and whole_number("stack_size", stack_size) and format != "replay":
         raise ValueError(f"stack_size applies to replay checkpoints, not to {format}.")
-    target, is_folder = Path(os.fsdecode(path)).expanduser(), format not in hdf5.LAYOUTS
-    if not is_folder and not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {target}: there is no directory {target.parent}.")
-    if target.exists() and target.is_dir() != is_folder:
-        raise FileExistsError(f"{target} must be a {'folder' if is_folder else 'file'}.")
+    target = path_or_url(path)
+    is_folder = format not in hdf5.LAYOUTS
+    if format != "replay" or not is_url(target):
+        local = local_path(target, f"A dataset of format {format!r}, unlike 'replay',")
+        if not is_folder and not local.parent.is_dir():
+            raise FileNotFoundError(f"Cannot write {local}: there is no directory {local.parent}.")
+        if local.exists() and local.is_dir() != is_folder:
+            raise FileExistsError(f"{local} must be a {'folder' if is_folder else 'file'}.")
+        target = os.fspath(local)
     if format == "replay":
         taken = bool(suffixes := list_checkpoints(target))
-        foreign = suffixes not in ([], ["0"]) or (target / shards.INDEX).exists()
+        foreign = suffixes not in ([], ["0"]) or shards.INDEX in open_folder(target).names()
     else:
-        taken = (target / "data" if is_folder else target).exists()
-        foreign = is_folder and taken and minari.data_folder(os.fspath(target)) is None
+        taken = Path(target, "data" if is_folder else "").exists()
+        foreign = is_folder and taken and minari.data_folder(target) is None
     if foreign:
         raise FileExistsError(f"{target} holds other data. Use another folder.")
     if taken and not overwrite:
         raise FileExistsError(f"{target} already holds data. Ask to overwrite it.")
     return target
-
-
-@contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[Path]:
-    """Yields a path at which to write the file or the folder that then becomes `target`."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.parent / f".saving-{secrets.token_hex(8)}"
-    scratch.mkdir()
-    try:
-        yield scratch / "new"
-        if target.is_dir():
-            target.rename(scratch / "old")
-        (scratch / "new").replace(target)
-    finally:
-        shutil.rmtree(scratch)

@@ -9,13 +9,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from replay.checkpoint import list_checkpoints
-from replay.checkpoint.errors import CheckpointMismatchError, reading
+from replay.checkpoint.errors import reading, require_version
 from replay.checkpoint.saved import MAIN, Dopamines, Layout, Ours, open_checkpoint
-from replay.util.folders import Location, open_folder
+from replay.util.folders import open_folder
+from replay.util.paths import Location, path_or_url
 
 LOGS = "replay_logs"
 INDEX = "shards.json"  # Marks a folder of shards, and says at which step of its run each starts.
-_FORMAT, _VERSION = "staged-replay shards", 1
+_FORMAT = "staged-replay shards"
+_VERSION = 1
 _MAX_INDEX_BYTES = 16 << 20
 
 Suffixes = int | str | Iterable[int | str] | None
@@ -32,7 +34,7 @@ class Shard(NamedTuple):
 
 def locate(path: Location) -> tuple[str, str | None] | None:
     """The folder of the checkpoints that `path` stands for, and the suffix if it names a file."""
-    text = os.path.expanduser(os.fsdecode(path))
+    text = path_or_url(path)
     if match := re.search(r"_ckpt\.([^/\\]+)\.(gz|json|bin)$", text):
         return os.path.dirname(text), match[1]
     for folder in text, *(open_folder(text).path(name) for name in (LOGS, "checkpoints")):
@@ -126,15 +128,11 @@ def read_index(directory: Location) -> list[int] | None:
     folder = open_folder(directory)
     if INDEX not in folder.names():
         return None
-    with reading(folder.path(INDEX)), folder.open(INDEX) as file:
-        index = json.loads(file.read(_MAX_INDEX_BYTES))
+    with reading(folder.path(INDEX)):
+        index = json.loads(folder.read(INDEX, _MAX_INDEX_BYTES))
         if index["format"] != _FORMAT:
             raise ValueError(f"it is not a file of {_FORMAT}")
-        if index["version"] != _VERSION:
-            raise CheckpointMismatchError(
-                f"{folder.path(INDEX)} has version {index['version']}, and this release reads "
-                f"version {_VERSION}. Upgrade staged-replay."
-            )
+        require_version(folder.path(INDEX), index["version"], _VERSION)
         if not all(type(step) is int for step in index["first_steps"]):
             raise ValueError("its steps are not whole numbers")
         return list(index["first_steps"])
@@ -142,10 +140,7 @@ def read_index(directory: Location) -> list[int] | None:
 
 def write_index(directory: Location, first_steps: list[int]) -> None:
     """Replaces the index, all or nothing."""
-    folder, temporary = open_folder(directory), f".{INDEX}.new"
+    folder = open_folder(directory)
     content = {"format": _FORMAT, "version": _VERSION, "first_steps": first_steps}
     folder.make()
-    with folder.create(temporary) as file:
-        file.write(json.dumps(content).encode() + b"\n")
-    folder.rename(temporary, INDEX)
-    folder.sync()
+    folder.write(INDEX, json.dumps(content).encode() + b"\n")

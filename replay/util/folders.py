@@ -1,12 +1,16 @@
 """The few file operations that checkpoints need, on a local folder or through fsspec."""
 
 import contextlib
+import errno
+import functools
 import os
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import Any, BinaryIO, Self
 
 from replay.util import atomic
 from replay.util.paths import Location, is_url, path_or_url
+
+_ERRNOS = (FileNotFoundError, errno.ENOENT), (PermissionError, errno.EACCES)
 
 
 class Folder:
@@ -29,6 +33,13 @@ class Folder:
 
     def open(self, name: str) -> BinaryIO:
         return open(self.path(name), "rb")
+
+    def read(self, name: str, limit: int) -> bytes:
+        """A small file's content. Raises ValueError if it has more than `limit` bytes."""
+        if (size := self.size(name)) > limit:
+            raise ValueError(f"it has {size:,} bytes, and at most {limit:,} are read")
+        with self.open(name) as file:
+            return file.read(size)
 
     def make(self) -> None:
         if not os.path.isdir(self.location):
@@ -73,7 +84,8 @@ class RemoteFolder(Folder):
                 f"{url} needs fsspec. Install the 'remote' extra, and the package for its "
                 "protocol, such as gcsfs or s3fs."
             ) from None
-        self._system, root = fsspec.url_to_fs(url)
+        system, root = fsspec.url_to_fs(url)
+        self._system = _Reporting(system, self.location)
         self._root = root.rstrip("/")
 
     def path(self, name: str) -> str:
@@ -90,15 +102,16 @@ class RemoteFolder(Folder):
         return self._system.size(f"{self._root}/{name}")
 
     def open(self, name: str) -> Any:
-        return self._system.open(f"{self._root}/{name}", "rb")
+        return _Reporting(self._system.open(f"{self._root}/{name}", "rb"), self.path(name))
 
     def make(self) -> None:
-        self._system.makedirs(self._root, exist_ok=True)
+        # A store that splits paths into bucket and key has no folders. There, `makedirs` would
+        # create a mistyped bucket, and need rights to all of the right one.
+        if not hasattr(self._system, "split_path"):
+            self._system.makedirs(self._root, exist_ok=True)
 
-    @contextlib.contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
-        with self._system.open(f"{self._root}/{name}", "wb") as file:
-            yield file
+    def create(self, name: str) -> Any:
+        return _Reporting(self._system.open(f"{self._root}/{name}", "wb"), self.path(name))
 
     def write(self, name: str, content: bytes) -> None:
         self._system.pipe_file(f"{self._root}/{name}", content)
@@ -114,6 +127,37 @@ class RemoteFolder(Folder):
 
     def sync(self) -> None:
         pass
+
+
+class _Reporting:
+    """Passes calls to an fsspec object, and raises their errors as a local disk would.
+
+    Each store's client has exceptions of its own, with no errno and no path. A lost connection
+    would otherwise pass for a damaged file.
+    """
+
+    def __init__(self, target: Any, url: str) -> None:
+        self._target = target
+        self._url = url
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._target, name)
+        return functools.partial(self._call, value) if callable(value) else value
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._call(self._target.__exit__, *error)
+
+    def _call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except MemoryError:
+            raise
+        except Exception as error:
+            code = next((code for kind, code in _ERRNOS if isinstance(error, kind)), errno.EIO)
+            raise OSError(code, str(error) or type(error).__name__, self._url) from error
 
 
 def open_folder(location: Location | Folder) -> Folder:

@@ -29,4 +29,6 @@ def local_path(location: Location, what: str = "The path") -> Path:
     text = path_or_url(location)
     if is_url(text):
         raise ValueError(f"{what} must be on a local disk, got the URL {text}.")
-    return Path(text)
+    path = Path(text)
+    # A Path drops the dot of "./~", and must not be taken for the home folder when passed on.
+    return path if path_or_url(path) == str(path) else path.absolute()

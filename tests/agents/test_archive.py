@@ -1,6 +1,8 @@
 """The readers of a run's own files, on bad input."""
 
+import errno
 import io
+import json
 import zipfile
 
 import numpy as np
@@ -10,6 +12,7 @@ from agents.runs import archive
 from agents.runs.checkpoints import Checkpoint
 from agents.runs.layout import DamagedRunError
 from agents.runs.progress import Progress
+from tests.util.test_atomic import refuse_to_sync_folders
 
 TREE = {"a": [np.arange(6.0).reshape(2, 3).T, np.int32(4)], 5: (None, "é", 2**100, {"dict": 0.5})}
 
@@ -64,3 +67,25 @@ def test_a_mutated_archive_or_marker_gives_the_right_data_or_a_clean_error(tmp_p
                 assert path.name in str(error)
                 refused += 1
         assert refused > 300
+
+
+def test_a_lack_of_memory_is_not_called_damage(tmp_path, monkeypatch):
+    def loads(text):
+        raise MemoryError
+
+    checkpoint = Checkpoint(tmp_path, 0)
+    archive.write(tmp_path / "a.npz", TREE)
+    checkpoint.commit(Progress(), {}, "a.npz")
+    monkeypatch.setattr(json, "loads", loads)
+    for read in checkpoint.problems, lambda: archive.read(tmp_path / "a.npz"):
+        with pytest.raises(MemoryError):
+            read()
+
+
+def test_a_run_saves_on_a_mount_that_cannot_sync_a_folder(tmp_path, monkeypatch):
+    refuse_to_sync_folders(monkeypatch, errno.EINVAL)
+    checkpoint = Checkpoint(tmp_path / "checkpoints", 0, episodes=2)
+    checkpoint.begin()
+    archive.write(checkpoint.directory / "a.npz", TREE)
+    checkpoint.commit(Progress(), {}, "a.npz")
+    assert checkpoint.problems() == []

@@ -1,13 +1,16 @@
 """Damaged and hostile files: a clean error or the right data, never anything else."""
 
+import errno
 import gzip
 import os
 import pickle
 import random
 import shutil
 import struct
+import threading
 import tracemalloc
 
+import fsspec.implementations.memory
 import numpy as np
 import pytest
 
@@ -156,3 +159,33 @@ def test_a_member_whose_size_the_manifest_overstates_is_refused(raw_size, ours, 
     members[1] = members[1]._replace(raw_size=raw_size)
     (tmp_path / "manifest_ckpt.3.json").write_bytes(listed.encode())
     assert_refused(ours[0], tmp_path, "$store$_reward_ckpt.3.gz", DamagedCheckpointError)
+
+
+def raising(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("kind", ["ours", "dopamines"])
+@pytest.mark.parametrize("error", [MemoryError(), OSError(errno.ENOMEM, "No memory")], ids=repr)
+def test_a_lack_of_memory_is_not_called_damage(kind, error, request, tmp_path, monkeypatch):
+    buffer = request.getfixturevalue(kind)[0]
+    monkeypatch.setattr(npy, "read_header", raising(error))
+    with pytest.raises(type(error)):
+        buffer.load(tmp_path, 3)
+
+
+def test_a_thread_that_cannot_start_is_not_called_damage(ours, tmp_path, monkeypatch):
+    monkeypatch.setattr(threading.Thread, "start", raising(RuntimeError("can't start new thread")))
+    with pytest.raises(OSError, match="Out of memory or of threads"):
+        ours[0].load(tmp_path, 3)
+
+
+def test_a_lost_connection_is_not_called_damage(ours, tmp_path, monkeypatch):
+    ours[0].save(url := f"memory://{tmp_path}", 3)
+    lost = Exception("Could not connect")  # Clients have classes of their own for this.
+    monkeypatch.setattr(fsspec.implementations.memory.MemoryFile, "read", raising(lost))
+    with pytest.raises(OSError, match=r"Could not connect: 'memory://"):
+        checkpoint.verify(url, 3)

@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replay import checkpoint
-from replay.checkpoint import manifest
 from replay.core.episodes import FINAL, STEP, TERMINAL
 from replay.distributed import RateLimiter, connect
 from replay.distributed.drawing import split
@@ -20,6 +19,7 @@ from replay.distributed.layout import Layout
 from replay.distributed.limiter import share_out
 from replay.distributed.shard import Order, Shard, Status
 from replay.distributed.streams import CUT, Block, Position
+from replay.util import sealed
 from tests.distributed.helpers import PATIENCE, sharded, steps_of, wait_until
 from tests.helpers import DATA, run_python
 
@@ -213,6 +213,8 @@ def test_a_damaged_or_newer_index_is_named(change, signed, message, tmp_path):
     path = shutil.copytree(DATA / "sharded_buffer_1", tmp_path / "copy") / "shards_ckpt.0.json"
     body = json.loads(path.read_text()) | change
     digest = body.pop("sha256")
-    path.write_text(json.dumps(body | {"sha256": manifest._digest(body) if signed else digest}))
+    path.write_bytes(
+        sealed.dumps(body) if signed else json.dumps(body | {"sha256": digest}).encode()
+    )
     (problem,) = checkpoint.verify(path.parent, 0)
     assert message in problem and str(path) in problem

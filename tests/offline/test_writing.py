@@ -135,3 +135,14 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
         numbered((2,), (True,)).dump(tmp_path / "data.h5")
     assert os.listdir(tmp_path) == ["data.h5"]
     assert steps(load_dataset(tmp_path / "data.h5")) == steps(numbered())
+
+
+@pytest.mark.parametrize("format", ["replay", "minari", "d3rlpy"])
+def test_home_and_file_urls_name_the_same_place(format, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    dataset = numbered()
+    save_dataset(dataset, "~/my data", format)
+    save_dataset(dataset, (tmp_path / "my data").as_uri(), format, overwrite=True)
+    assert os.listdir(tmp_path) == ["my data"]
+    assert len(load_dataset((tmp_path / "my data").as_uri())) == len(load_dataset("~/my data")) == 3

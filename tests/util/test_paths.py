@@ -36,3 +36,9 @@ def test_a_url_is_refused_where_a_local_path_is_needed(url):
 def test_an_open_folder_is_used_as_it_is():
     folder = Folder("anywhere")
     assert open_folder(folder) is folder
+
+
+@pytest.mark.parametrize("name", ["~", "s3:"])
+def test_a_folder_with_an_odd_name_can_be_reached_and_passed_on(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert local_path(local_path(f"./{name}/x")) == tmp_path / name / "x"
