@@ -238,7 +238,7 @@ class MDPDataset:
 
 def _histogram(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # In float32, numpy refuses a range that is too narrow for so many distinct edges.
-    edges = np.histogram_bin_edges(np.float64([values.min(), values.max()]), _BINS)
+    edges = np.histogram_bin_edges([float(values.min()), float(values.max())], _BINS)
     return np.histogram(values, edges.astype(values.dtype))
 
 
