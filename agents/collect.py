@@ -130,6 +130,10 @@ class Collection:
             gamma=agent.gamma,
             observation_dtype=agent.observation_dtype,
             storage="compressed",
+            # The run's gin bindings are meant for the agent's buffer, not for this one.
+            num_streams=1,
+            channels_first=False,
+            use_contiguous_trajectories=False,
         )
 
     def _play(self, write: Callable[[drivers.Trajectory], object]) -> None:

@@ -45,15 +45,16 @@ def warn_of_dead_hooks(cls: type, hooks: Mapping[str, str]) -> None:
             )
 
 
-def check_phase_hooks(runner: Any) -> None:
-    """Refuses a runner whose hooks have our names, but need Dopamine's arguments."""
+def warn_of_phase_hooks(runner: Any) -> None:
+    """Warns of hooks that have our names, but need Dopamine's arguments."""
     for hook in "_run_one_iteration", "_run_train_phase", "_run_eval_phase":
         try:
             inspect.signature(getattr(runner, hook)).bind()
         except TypeError:
-            raise ValueError(
-                f"{type(runner).__name__}.{hook} must take no arguments here. {_PORTING}"
-            ) from None
+            warnings.warn(
+                f"{type(runner).__name__}.{hook} must take no arguments here. {_PORTING}",
+                stacklevel=2,
+            )
 
 
 def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
@@ -87,3 +88,8 @@ def priority_weights(priorities: Any) -> np.ndarray:
     """Returns Dopamine's weights for the losses: 1 / sqrt(priority), of which the largest is 1."""
     weights = 1 / np.sqrt(np.asarray(priorities, np.float32) + 1e-10)
     return weights / weights.max()
+
+
+def largest_priority(memory: Any) -> float:
+    """Returns the priority that Dopamine gives a new step: the largest so far, at first 1."""
+    return memory.sum_tree.max_recorded_priority if hasattr(memory, "sum_tree") else 1.0

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import logging
 import os
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -13,21 +15,38 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from agents import exploration, losses, networks, optimizers
-from agents.learner import Batch, Learner, Roles, available_device, compiled
+from agents import compat, devices, exploration, losses, networks, optimizers
+from agents.config import registry
+from agents.configurable import Configurable
+from agents.learner import Batch, Learner, Roles, compiled
 from agents.persistence import Persistent
 from agents.predicting import Predicting
 from replay.circular_replay_buffer import WrappedReplayBuffer
 from replay.util import atomic, checks
 
+# Dopamine's names for the defaults, which suit Atari.
+NATURE_DQN_OBSERVATION_SHAPE = (84, 84)
+NATURE_DQN_DTYPE = tf.uint8
+NATURE_DQN_STACK_SIZE = 4
+
+_log = logging.getLogger(__name__)
+
 
 @gin.configurable
-class DQNAgent(Persistent, Predicting):
+class DQNAgent(Configurable, Persistent, Predicting):
     """Deep Q-learning. Another agent overrides `_head`, `_values` and `_loss`.
 
     A network's outputs are [B, A, N]: N numbers for each of A actions, and here N is 1.
     docs/agents.md describes the parameters.
     """
+
+    # Dopamine's names. With two estimators they are the first one's.
+    online_convnet: keras.Model
+    target_convnet: keras.Model
+    optimizer: keras.optimizers.Optimizer
+    cumulative_gamma: float
+    _observation: Any = None
+    _last_observation: Any = None
 
     def __init__(
         self,
@@ -74,48 +93,58 @@ class DQNAgent(Persistent, Predicting):
         checks.at_least(0, min_replay_history=min_replay_history, seed=seed, cql_weight=cql_weight)
         checks.fraction(epsilon_train=epsilon_train, epsilon_eval=epsilon_eval)
         checks.one_of("exploration_mode", exploration_mode, ["epsilon-greedy", "entropy"])
-        if double_dqn and two_estimators:
+        devices.prepare()
+        compat.warn_of_dead_hooks(type(self), compat.AGENT_HOOKS)
+        self.double_dqn = self._setting("double_dqn", double_dqn)
+        if self.double_dqn and two_estimators:
             raise ValueError("double_dqn and two_estimators are alternatives: set only one.")
-        self.num_actions = int(num_actions)
-        self.observation_shape = tuple(observation_shape)
-        self.observation_dtype = np.dtype(tf.as_dtype(observation_dtype).as_numpy_dtype)
-        self.stack_size = stack_size
-        self.network = network
-        self.gamma = gamma
-        self.update_horizon = update_horizon
-        self.min_replay_history = min_replay_history
-        self.update_period = update_period
-        self.target_update_period = target_update_period
-        self.epsilon_fn = epsilon_fn
-        self.epsilon_train = epsilon_train
-        self.epsilon_eval = epsilon_eval
-        self.epsilon_decay_period = epsilon_decay_period
-        self.tf_device = available_device(tf_device)
-        self.eval_mode = eval_mode
-        self.max_tf_checkpoints_to_keep = max_tf_checkpoints_to_keep
-        self.summary_writer = summary_writer
-        self.summary_writing_frequency = summary_writing_frequency
-        self.allow_partial_reload = allow_partial_reload
-        self.dueling = dueling
-        self.noisy = noisy
-        self.exploration_mode = exploration_mode
-        self.entropy_fn = entropy_fn
-        self.entropic_index = entropic_index
-        self.alpha = alpha
-        self.cql_weight = cql_weight
+        self.num_actions = int(checks.plain(num_actions))
+        self.observation_shape = tuple(self._setting("observation_shape", tuple(observation_shape)))
+        dtype = tf.as_dtype(self._setting("observation_dtype", observation_dtype))
+        self.observation_dtype = np.dtype(dtype.as_numpy_dtype)
+        self.stack_size = checks.whole_number("stack_size", self._setting("stack_size", stack_size))
+        self.network = self._setting("network", network)
+        self.gamma = self._setting("gamma", gamma)
+        self.update_horizon = self._setting("update_horizon", update_horizon)
+        self.min_replay_history = self._setting("min_replay_history", min_replay_history)
+        self.update_period = self._setting("update_period", update_period)
+        self.target_update_period = self._setting("target_update_period", target_update_period)
+        self.epsilon_fn = self._setting("epsilon_fn", epsilon_fn)
+        self.epsilon_train = self._setting("epsilon_train", epsilon_train)
+        self.epsilon_eval = self._setting("epsilon_eval", epsilon_eval)
+        self.epsilon_decay_period = self._setting("epsilon_decay_period", epsilon_decay_period)
+        self.tf_device = devices.available(self._setting("tf_device", tf_device))
+        self.eval_mode = self._setting("eval_mode", eval_mode)
+        self.max_tf_checkpoints_to_keep = self._setting(
+            "max_tf_checkpoints_to_keep", max_tf_checkpoints_to_keep
+        )
+        self.summary_writer = self._setting("summary_writer", summary_writer)
+        self.summary_writing_frequency = self._setting(
+            "summary_writing_frequency", summary_writing_frequency
+        )
+        self.allow_partial_reload = self._setting("allow_partial_reload", allow_partial_reload)
+        self.dueling = self._setting("dueling", dueling)
+        self.noisy = self._setting("noisy", noisy)
+        self.exploration_mode = self._setting("exploration_mode", exploration_mode)
+        self.entropy_fn = self._setting("entropy_fn", entropy_fn)
+        self.entropic_index = self._setting("entropic_index", entropic_index)
+        self.alpha = self._setting("alpha", alpha)
+        self.cql_weight = self._setting("cql_weight", cql_weight)
 
         self.training_steps = 0
         self.action = 0
-        self.state = np.zeros((1, *self.observation_shape, stack_size), self.observation_dtype)
+        self.state = np.zeros((1, *self.observation_shape, self.stack_size), self.observation_dtype)
+        seed = checks.optional_whole_number("seed", checks.plain(seed), 0)
         self._rng = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
         self._replay = self._build_replay_buffer(use_staging)
+        self._check_replay()
         with tf.device(self.tf_device), _seeded_layers(int(self._rng.integers(2**31))):
             self._seeds = keras.random.SeedGenerator()
             self._learner = Learner(
                 self._built_network,
                 self._penalised_loss,
                 optimizers.default_rmsprop() if optimizer is None else optimizer,
-                double_dqn=double_dqn,
+                double_dqn=self.double_dqn,
                 two_estimators=two_estimators,
                 jit_compile=jit_compile,
             )
@@ -124,6 +153,12 @@ class DQNAgent(Persistent, Predicting):
             for noise in (False, True)
         }
         self._predict = tf.function(self._acting_values, autograph=False, reduce_retracing=True)
+        # A subclass may have its own use for one of these names.
+        vars(self).setdefault("online_convnet", self._learner.online[0])
+        vars(self).setdefault("target_convnet", self._learner.target[0])
+        vars(self).setdefault("optimizer", self._learner.optimizers[0])
+        vars(self).setdefault("cumulative_gamma", self.gamma**self.update_horizon)
+        self._warn_of_ignored_arguments()
 
     # The protocol.
 
@@ -136,8 +171,9 @@ class DQNAgent(Persistent, Predicting):
     def step(self, reward: float, observation: ArrayLike) -> int:
         """Takes what the last action brought, and returns the next action."""
         observation = self._as_observation(observation)
+        self._last_observation = self._observation
         if not self.eval_mode:
-            self._store_transition(self._observation, self.action, reward, False)
+            self._store_transition(self._observation, self.action, checks.plain(reward), False)
         self._record_observation(observation)
         return self._tick()
 
@@ -151,10 +187,14 @@ class DQNAgent(Persistent, Predicting):
         """
         if self.eval_mode:
             return
-        if terminal:
+        reward = checks.plain(reward)
+        if terminal or not self._replay_has("end_episode"):
             self._store_transition(self._observation, self.action, reward, True)
         elif final_observation is None:
-            self._store_transition(self._observation, self.action, reward, False, episode_end=True)
+            # An override with Dopamine's arguments knows of no other end than a terminal.
+            cut = compat.accepted(self._store_transition, episode_end=True)
+            cut = compat.accepted(self._replay.memory.add, **cut)
+            self._store_transition(self._observation, self.action, reward, not cut, **cut)
         else:
             final_observation = self._as_observation(final_observation)
             self._store_transition(self._observation, self.action, reward, False)
@@ -162,9 +202,13 @@ class DQNAgent(Persistent, Predicting):
 
     def learn_from(self, batch: Batch) -> None:
         """Takes one training step on a batch from elsewhere, as a buffer's `sample` gives it."""
+        for name in "state", "next_state", "reward":
+            # Images are integers, and are not fetched from the device to be looked at.
+            if name in batch and "float" in str(getattr(batch[name], "dtype", float)):
+                checks.finite(f"The batch's {name}", batch[name])
         self._write_summary(self._update(batch))
         if self.training_steps % self.target_update_period == 0:
-            self._learner.sync_targets()
+            self._sync_targets()
         self.training_steps += 1
 
     def q_values(self, states: ArrayLike) -> np.ndarray:
@@ -263,11 +307,32 @@ class DQNAgent(Persistent, Predicting):
             "keep_every": None,
         }
 
+    def _replay_has(self, method: str) -> bool:
+        """Tells whether the buffer has a method of ours, which one written for Dopamine lacks."""
+        return hasattr(getattr(self._replay, "memory", self._replay), method)
+
+    def _check_replay(self) -> None:
+        """Warns of what the buffer is set up for, and this agent cannot use."""
+        if (streams := getattr(self._replay, "num_streams", 1)) > 1:
+            warnings.warn(
+                f"The buffer has num_streams={streams}, but an agent plays one environment, so it "
+                f"fills only 1/{streams} of the capacity. Leave num_streams at 1.",
+                stacklevel=2,
+            )
+        if registry.is_set_anywhere("channels_first"):
+            warnings.warn(
+                "gin sets channels_first, but an agent's states have the stack's axis last. It "
+                "cannot learn from a buffer that puts it first.",
+                stacklevel=2,
+            )
+        if self._replay is not None and not self._replay_has("end_episode"):
+            _log.warning("The buffer has no end_episode, so time limits are stored as terminals.")
+
     def _ignored_parameters(self) -> set[str]:
-        """Names the parameters that the other settings leave without effect."""
+        ignored = {"summary_writing_frequency"} if self.summary_writer is None else set()
         if self.exploration_mode == "entropy":
-            return {"epsilon_fn", "epsilon_train", "epsilon_decay_period"}
-        return {"entropy_fn", "entropic_index", "alpha"}
+            return ignored | {"epsilon_fn", "epsilon_train", "epsilon_decay_period"}
+        return ignored | {"entropy_fn", "entropic_index", "alpha"}
 
     def _states_input(self) -> keras.KerasTensor:
         return keras.Input(self.state.shape[1:], dtype=self.observation_dtype.name, name="states")
@@ -290,7 +355,9 @@ class DQNAgent(Persistent, Predicting):
 
     def _as_observation(self, observation: ArrayLike) -> np.ndarray:
         # A copy, because an environment may reuse its array. The buffer checks the cast.
-        return np.array(observation).reshape(self.observation_shape)
+        array = np.asarray(observation).reshape(self.observation_shape).copy()
+        checks.finite("The observation", array)
+        return array
 
     def _reset_state(self) -> None:
         self.state = np.zeros_like(self.state)
@@ -349,8 +416,12 @@ class DQNAgent(Persistent, Predicting):
             if self.training_steps % self.update_period == 0:
                 self._write_summary(self._learn())
             if self.training_steps % self.target_update_period == 0:
-                self._learner.sync_targets()
+                self._sync_targets()
         self.training_steps += 1
+
+    def _sync_targets(self) -> None:
+        """Copies the online weights to the target, every `target_update_period` steps."""
+        self._learner.sync_targets()
 
     def _learn(self) -> tf.Tensor:
         """Updates the network on one batch, and returns each sample's loss."""

@@ -21,6 +21,8 @@ class ImplicitQuantileAgent(RainbowAgent):
     As in Dopamine, priorities stay as they were added, unless `update_priorities` is set.
     """
 
+    _overruled = False
+
     def __init__(
         self,
         num_actions: int,
@@ -36,11 +38,13 @@ class ImplicitQuantileAgent(RainbowAgent):
         checks.positive(kappa=kappa, quantile_embedding_dim=quantile_embedding_dim)
         checks.positive(num_tau_samples=num_tau_samples, num_quantile_samples=num_quantile_samples)
         checks.positive(num_tau_prime_samples=num_tau_prime_samples)
-        self.kappa = kappa
-        self.num_tau_samples = num_tau_samples
-        self.num_tau_prime_samples = num_tau_prime_samples
-        self.num_quantile_samples = num_quantile_samples
-        self.quantile_embedding_dim = quantile_embedding_dim
+        self.kappa = self._setting("kappa", kappa)
+        self.num_tau_samples = self._setting("num_tau_samples", num_tau_samples)
+        self.num_tau_prime_samples = self._setting("num_tau_prime_samples", num_tau_prime_samples)
+        self.num_quantile_samples = self._setting("num_quantile_samples", num_quantile_samples)
+        self.quantile_embedding_dim = self._setting(
+            "quantile_embedding_dim", quantile_embedding_dim
+        )
         super().__init__(num_actions, **options)
         self._overruled = self.replay_scheme == "prioritized" and not update_priorities
         if self._overruled:

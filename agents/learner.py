@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +11,6 @@ import tensorflow as tf
 
 Batch = Mapping[str, tf.Tensor]
 Groups = Mapping[str, Sequence[Any]]
-
-_log = logging.getLogger(__name__)
 
 
 class Roles(NamedTuple):
@@ -46,7 +43,7 @@ class Learner:
         self.online = [create_network(f"Online{suffix}") for suffix in suffixes]
         self.target = [create_network(f"Target{suffix}") for suffix in suffixes]
         # Copies, so that one optimizer can be handed to any number of agents.
-        self.optimizers = [type(optimizer).from_config(optimizer.get_config()) for _ in suffixes]
+        self.optimizers = [_copy(optimizer) for _ in suffixes]
         for copy, network in zip(self.optimizers, self.online, strict=True):
             copy.build(network.trainable_variables)
         if two_estimators:
@@ -55,18 +52,19 @@ class Learner:
             selector = self.online[0] if double_dqn else self.target[0]
             self.roles = [Roles(self.online[0], selector, self.target[0])]
         self._loss_fn = loss_fn
-        self._updates = [
-            compiled(functools.partial(self._update, i), jit_compile) for i in range(len(suffixes))
-        ]
-        self._batch_names: tuple[str, ...] = ()
+        self._jit_compile = jit_compile
+        # A compiled update for each estimator, and each set of names that a batch has had.
+        self._updates: dict[tuple[int, tuple[str, ...]], Callable[..., tf.Tensor]] = {}
         self.sync_targets = tf.function(self._sync_targets, autograph=False)
         self._sync_targets()
 
     def update(self, batch: Batch, rng: np.random.Generator) -> tf.Tensor:
         """Takes one gradient step, and returns each sample's loss before any weighting: [B]."""
-        estimator = rng.integers(2) if len(self._updates) == 2 else 0
-        self._batch_names = self._batch_names or tuple(batch)
-        return self._updates[estimator](*(batch[name] for name in self._batch_names))
+        estimator = int(rng.integers(2)) if len(self.online) == 2 else 0
+        key = estimator, tuple(batch)
+        if key not in self._updates:
+            self._updates[key] = compiled(functools.partial(self._update, *key), self._jit_compile)
+        return self._updates[key](*batch.values())
 
     def variables(self) -> dict[str, list[Any]]:
         """Returns all that an update changes, the states of the layers' generators included."""
@@ -82,8 +80,12 @@ class Learner:
             ],
         }
 
-    def _update(self, estimator: int, *tensors: tf.Tensor) -> tf.Tensor:
-        roles, batch = self.roles[estimator], dict(zip(self._batch_names, tensors, strict=True))
+    def _update(self, estimator: int, names: tuple[str, ...], *tensors: tf.Tensor) -> tf.Tensor:
+        roles = self.roles[estimator]
+        batch = dict(zip(names, tensors, strict=True))
+        for name in batch.keys() & {"reward", "discount", "weights"}:
+            if batch[name].shape.rank == 2 and batch[name].shape[1] == 1:
+                batch[name] = batch[name][:, 0]  # [B, 1] would broadcast against [B] to [B, B].
         with tf.GradientTape() as tape:
             losses = self._loss_fn(roles, batch)
             loss = tf.reduce_mean(losses * tf.cast(batch.get("weights", 1.0), losses.dtype))
@@ -137,13 +139,24 @@ def restore(variables: Groups, saved: Groups) -> None:
             variable.assign(value)
 
 
-def available_device(name: str) -> str:
-    """Returns `name`, or the CPU if this machine has no such device."""
+def check_finite_loss(losses: np.ndarray) -> None:
+    """Raises FloatingPointError if training has diverged, before a priority is made from it."""
+    if not np.isfinite(losses).all():
+        raise FloatingPointError(
+            "Training has diverged: the loss is no longer finite. Lower the learning rate, "
+            "or set max_gradient_norm."
+        )
+
+
+def _copy(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
+    """Returns an optimizer with the same settings and no state."""
+    # A schedule has no state, and so is shared: one of the caller's own may not be serializable.
+    schedule = getattr(optimizer, "_learning_rate", None)
+    if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
+        return type(optimizer).from_config(optimizer.get_config())
+    optimizer._learning_rate = 0.0
     try:
-        spec = tf.DeviceSpec.from_string(name)
-    except ValueError:
-        raise ValueError(f"tf_device must look like '/cpu:0' or '/gpu:0', got {name!r}.") from None
-    if len(tf.config.list_logical_devices(spec.device_type)) > (spec.device_index or 0):
-        return name
-    _log.warning("This machine has no %s, so the agent runs on the CPU.", name)
-    return "/cpu:0"
+        config = optimizer.get_config()
+    finally:
+        optimizer._learning_rate = schedule
+    return type(optimizer).from_config({**config, "learning_rate": schedule})

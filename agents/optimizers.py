@@ -1,11 +1,14 @@
 """Keras optimizers with the parameter names, defaults and update rules of `tf.train`'s."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import gin
 import keras
 
+from agents import devices
 from replay.util import checks
+
+Schedule: TypeAlias = keras.optimizers.schedules.LearningRateSchedule
 
 
 class RMSPropFromOne(keras.optimizers.RMSprop):
@@ -21,7 +24,7 @@ class RMSPropFromOne(keras.optimizers.RMSprop):
 
 @gin.configurable
 def AdamOptimizer(
-    learning_rate: float = 0.001,
+    learning_rate: float | Schedule = 0.001,
     beta1: float = 0.9,
     beta2: float = 0.999,
     epsilon: float = 1e-8,
@@ -29,17 +32,18 @@ def AdamOptimizer(
     max_gradient_norm: float | None = None,
 ) -> keras.optimizers.Optimizer:
     """Returns Adam as `tf.train.AdamOptimizer` has it."""
-    checks.at_least(0, learning_rate=learning_rate, epsilon=epsilon)
+    devices.prepare()
+    checks.at_least(0, epsilon=epsilon)
     checks.fraction(beta1=beta1, beta2=beta2)
     checks.positive(max_gradient_norm=max_gradient_norm)
     return keras.optimizers.Adam(
-        float(learning_rate), beta1, beta2, epsilon, global_clipnorm=max_gradient_norm
+        _rate(learning_rate), beta1, beta2, epsilon, global_clipnorm=max_gradient_norm
     )
 
 
 @gin.configurable
 def RMSPropOptimizer(
-    learning_rate: float = 0.00025,
+    learning_rate: float | Schedule = 0.00025,
     decay: float = 0.9,
     momentum: float = 0.0,
     epsilon: float = 1e-10,
@@ -48,19 +52,34 @@ def RMSPropOptimizer(
     max_gradient_norm: float | None = None,
 ) -> keras.optimizers.Optimizer:
     """Returns RMSProp as `tf.train.RMSPropOptimizer` has it."""
-    checks.at_least(0, learning_rate=learning_rate, epsilon=epsilon)
+    devices.prepare()
+    checks.at_least(0, epsilon=epsilon)
     checks.fraction(decay=decay, momentum=momentum)
     checks.positive(max_gradient_norm=max_gradient_norm)
     return RMSPropFromOne(
-        float(learning_rate), decay, momentum, epsilon, centered, global_clipnorm=max_gradient_norm
+        _rate(learning_rate), decay, momentum, epsilon, centered, global_clipnorm=max_gradient_norm
     )
 
 
 def default_rmsprop() -> keras.optimizers.Optimizer:
     """Returns DQN's default optimizer, which no gin binding reaches."""
+    devices.prepare()
     return RMSPropFromOne(0.00025, rho=0.95, epsilon=1e-5, centered=True)
 
 
 def default_adam(learning_rate: float = 0.00025) -> keras.optimizers.Optimizer:
     """Returns the distributional agents' default optimizer, which no gin binding reaches."""
+    devices.prepare()
     return keras.optimizers.Adam(learning_rate, epsilon=0.0003125)
+
+
+def _rate(learning_rate: Any) -> float | Schedule:
+    if isinstance(learning_rate, keras.optimizers.schedules.LearningRateSchedule):
+        return learning_rate
+    if not isinstance(checks.plain(learning_rate), int | float):
+        raise ValueError(
+            f"learning_rate must be a number or a Keras schedule, got {learning_rate!r}. In gin, "
+            "write a schedule with parentheses: @keras.optimizers.schedules.CosineDecay()."
+        )
+    checks.at_least(0, learning_rate=learning_rate)
+    return float(checks.plain(learning_rate))

@@ -11,6 +11,7 @@ import numpy as np
 
 from agents import learner
 from agents.runs import archive, layout
+from agents.runs.checkpointer import load_buffer
 from replay import checkpoint
 from replay.util import paths
 
@@ -108,9 +109,9 @@ class Persistent:
         variables["generators"].append(self._seeds.state)
         return variables
 
-    def _load_replay(self, directory: str | os.PathLike[str], number: int) -> None:
+    def _load_replay(self, directory: Path, number: int) -> None:
         try:
-            self._replay.load(os.fspath(directory), number, strict=True)
+            load_buffer(self._replay, directory, number)
         except FileNotFoundError as error:
             if not self.allow_partial_reload:
                 raise

@@ -31,7 +31,7 @@ class QuantileAgent(RainbowAgent):
         **options: Any,
     ) -> None:
         checks.positive(kappa=kappa)
-        self.kappa = kappa
+        self.kappa = self._setting("kappa", kappa)
         super().__init__(
             num_actions,
             num_atoms=num_atoms,

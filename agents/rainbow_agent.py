@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from agents import losses, networks, optimizers
+from agents import compat, losses, networks, optimizers
 from agents.dqn_agent import DQNAgent
-from agents.learner import Batch, Roles
+from agents.learner import Batch, Roles, check_finite_loss
 from replay.prioritized_replay_buffer import WrappedPrioritizedReplayBuffer
 from replay.util import checks
 
@@ -37,20 +37,33 @@ class RainbowAgent(DQNAgent):
         beta_period: int = 1000000,
         **options: Any,
     ) -> None:
-        vmin = -vmax if vmin is None else vmin
-        if not vmin < vmax:
-            raise ValueError(f"vmin must be below vmax, got {vmin} and {vmax}.")
         checks.at_least(2, num_atoms=num_atoms)
         checks.one_of("replay_scheme", replay_scheme, ["prioritized", "uniform"])
         checks.fraction(final_beta=final_beta)
         checks.positive(beta_period=beta_period)
-        self.num_atoms = num_atoms
-        self.support = np.linspace(vmin, vmax, num_atoms, dtype=np.float32)
-        self.replay_scheme = replay_scheme
+        vmax = self._setting("vmax", vmax)
+        vmin = self._setting("vmin", vmin)
+        vmin = -vmax if vmin is None else vmin
+        if not vmin < vmax:
+            raise ValueError(f"vmin must be below vmax, got {vmin} and {vmax}.")
+        self.num_atoms = checks.whole_number("num_atoms", self._setting("num_atoms", num_atoms))
+        self.support = np.linspace(vmin, vmax, self.num_atoms, dtype=np.float32)
+        self.replay_scheme = self._setting("replay_scheme", replay_scheme)
+        self._final_beta = self._setting("final_beta", final_beta)
+        self._beta_period = self._setting("beta_period", beta_period)
         optimizer = optimizers.default_adam() if optimizer is None else optimizer
         super().__init__(num_actions, network=network, optimizer=optimizer, **options)
-        self._betas = (self._replay.beta, self._replay.beta if final_beta is None else final_beta)
-        self._beta_period = beta_period
+        self._first_beta: Any = getattr(self._replay, "beta", None)
+        # Otherwise the buffer, or its `add`, was written for Dopamine.
+        self._adds_by_keyword = self._replay_has("update_priorities") and bool(
+            compat.accepted(self._replay.memory.add, priority=None)
+        )
+
+    def _ignored_parameters(self) -> set[str]:
+        ignored = super()._ignored_parameters()
+        if self.replay_scheme == "uniform" or not self._replay_has("update_priorities"):
+            return ignored | {"final_beta", "beta_period"}
+        return ignored | {"beta_period"} if self._final_beta is None else ignored
 
     def _head(self, torso: networks.Torso, states: keras.KerasTensor) -> tuple[Any, Any]:
         return states, self._action_outputs(torso, torso.encode(states), self.num_atoms)
@@ -81,20 +94,44 @@ class RainbowAgent(DQNAgent):
         action: int,
         reward: float,
         is_terminal: bool,
+        priority: Any = None,
         **row: Any,
     ) -> None:
-        if row.get("priority") is None:
-            row["priority"] = "max" if self.replay_scheme == "prioritized" else 1.0
-        super()._store_transition(last_observation, action, reward, is_terminal, **row)
+        step = last_observation, action, reward, is_terminal
+        if priority is None and self.replay_scheme == "uniform":
+            priority = 1.0
+        if self._adds_by_keyword:
+            super()._store_transition(
+                *step, priority="max" if priority is None else priority, **row
+            )
+        else:
+            largest = compat.largest_priority(self._replay.memory)
+            self._replay.add(*step, largest if priority is None else priority, **row)
 
     def _learn(self) -> tf.Tensor:
         if self.replay_scheme == "uniform":
             return super()._learn()
-        first, final = self._betas
-        self._replay.beta = first + (final - first) * min(
-            self.training_steps / self._beta_period, 1
-        )
+        if not self._replay_has("update_priorities"):
+            return self._learn_from_dopamines_buffer()
+        first = self._first_beta
+        final = first if self._final_beta is None else self._final_beta
+        progress = min(self.training_steps / self._beta_period, 1)
+        self._replay.beta = first + (final - first) * progress
         batch = self._replay.sample()
         sample_losses = self._update(batch)
-        self._replay.update_priorities(batch["keys"], np.sqrt(sample_losses.numpy() + 1e-10))
+        self._replay.update_priorities(batch["keys"], _priorities(sample_losses))
         return sample_losses
+
+    def _learn_from_dopamines_buffer(self) -> tf.Tensor:
+        """Its batches have no weights, and it takes priorities by slot."""
+        batch = self._replay.sample()
+        weights = compat.priority_weights(batch["sampling_probabilities"])
+        sample_losses = self._update({**batch, "weights": weights})
+        self._replay.tf_set_priority(batch["indices"], _priorities(sample_losses))
+        return sample_losses
+
+
+def _priorities(sample_losses: tf.Tensor) -> np.ndarray:
+    values = sample_losses.numpy()
+    check_finite_loss(values)
+    return np.sqrt(values + 1e-10)

@@ -15,8 +15,9 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
+from agents import compat, devices
 from agents.atari import create_atari_environment
-from agents.config import registry
+from agents.config import parameters, registry
 from agents.environments import open_environment
 from agents.episodes import play_episode
 from agents.offline.log import ReplayLog
@@ -74,24 +75,27 @@ class Runner:
                 raise ValueError(
                     f"A file prefix may hold letters, digits, _ and -, got {prefix!r}."
                 )
-        self._num_iterations = num_iterations
-        self._training_steps = training_steps
-        self._evaluation_steps = evaluation_steps
-        self._evaluation_episodes = evaluation_episodes
-        self._max_steps_per_episode = max_steps_per_episode
-        self._max_training_steps = max_training_steps
+        devices.prepare()
+        compat.warn_of_dead_hooks(type(self), compat.RUNNER_HOOKS)
+        compat.warn_of_phase_hooks(self)
+        self._num_iterations = checks.plain(num_iterations)
+        self._training_steps = checks.plain(training_steps)
+        self._evaluation_steps = checks.plain(evaluation_steps)
+        self._evaluation_episodes = checks.plain(evaluation_episodes)
+        self._max_steps_per_episode = checks.plain(max_steps_per_episode)
+        self._max_training_steps = checks.plain(max_training_steps)
         self._clip_rewards = clip_rewards
-        self._replay_save_period = replay_save_period
+        self._replay_save_period = checks.plain(replay_save_period)
         self._show_progress = fine_grained_print_to_console
-        self._seed = seed
+        self._seed = checks.optional_whole_number("seed", checks.plain(seed), 0)
         self._stop = StopRequest()
         self._unsaved = False
         self._run = RunDirectory(base_dir)
-        self._reporter = Reporter(self._run, logging_file_prefix, log_every_n)
+        self._reporter = Reporter(self._run, logging_file_prefix, checks.plain(log_every_n))
 
         with contextlib.ExitStack() as resources:
             self._claim_directory(resources)
-            self._rng = _seed_everything(seed, deterministic_ops)
+            self._rng = _seed_everything(self._seed, deterministic_ops)
             self._create_players(create_environment_fn, create_agent_fn, resources)
             self._checkpointer = Checkpointer(
                 self._run,
@@ -99,7 +103,8 @@ class Runner:
                 self._rng,
                 self._settings(),
                 checkpoint_file_prefix,
-                keep_every,
+                checks.plain(keep_every),
+                _is_our_setting,
             )
             self._progress = self._start()
             self._replay_log = self._open_log(log_shard_size) if log_shard_size else None
@@ -160,6 +165,11 @@ class Runner:
         writer = self._reporter.summary_writer
         self._agent = create_agent_fn(self._environment, summary_writer=writer)
         resources.callback(getattr(self._agent, "close", lambda: None))
+        end_episode = getattr(self._agent, "end_episode", None)  # An offline agent needs none.
+        if end_episode and not compat.accepted(end_episode, terminal=False):
+            _log.warning(
+                "The agent's end_episode has no `terminal`, so a time limit counts as one."
+            )
 
     def _settings(self) -> dict[str, str]:
         """Returns gin's operative settings, and those that matter even if gin did not set them."""
@@ -188,7 +198,8 @@ class Runner:
 
     def _open_log(self, shard_size: int) -> ReplayLog:
         sizes = shard_size, self._max_steps_per_episode, self._progress.training_steps
-        return ReplayLog(self._run.path, self._agent, self._environment.observation_space, *sizes)
+        agent = compat.taking_time_limits(self._agent)
+        return ReplayLog(self._run.path, agent, self._environment.observation_space, *sizes)
 
     # Playing.
 
@@ -236,6 +247,7 @@ class Runner:
                 self._play(phase, self._max_steps_per_episode, bar)
 
     def _play(self, phase: Phase, max_steps: int, bar: tqdm) -> int:
+        """Plays one episode, records it in `phase`, and returns its length."""
         if self._stop.signal_number is not None:
             bar.close()
             self._exit(self._stop.signal_number)
@@ -281,8 +293,18 @@ class TrainRunner(Runner):
     def __init__(self, base_dir: str | os.PathLike[str], *arguments: Any, **options: Any) -> None:
         super().__init__(base_dir, *arguments, **options)
 
+    def _ignored_parameters(self) -> set[str]:
+        return super()._ignored_parameters() | {"evaluation_steps", "evaluation_episodes"}
+
     def _run_eval_phase(self) -> None:
         pass
+
+
+def _is_our_setting(name: str) -> bool:
+    """Tells our parameters from a user's that are named alike, such as "MyAgent.scale"."""
+    owner, _, parameter = name.rpartition("/")[2].rpartition(".")
+    record = registry.find(owner) if owner else None
+    return record is None or parameters.is_ours(record.wrapped, parameter)
 
 
 def _seed_everything(seed: int | None, deterministic_ops: bool) -> np.random.Generator:

@@ -7,6 +7,7 @@ from typing import Any
 
 import gin
 
+from agents import devices
 from agents.atari import create_atari_environment
 from agents.config import registry
 from agents.config.loading import Loader
@@ -45,6 +46,7 @@ def load(
 
     The caller's `own_bindings` apply first. Then come `gin_bindings`, of which an idle one warns.
     """
+    devices.prepare()
     loader = Loader(allow_imports)
     loader.load_file(run.path / layout.CONFIG)
     for binding in own_bindings:

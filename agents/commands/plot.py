@@ -1,6 +1,8 @@
 """Draw learning curves. Runs that differ only in their seed share a line and a band."""
 
 import argparse
+import graphlib
+import logging
 import os
 import re
 from pathlib import Path
@@ -16,7 +18,11 @@ from replay.util import checks
 Curve = tuple[np.ndarray, np.ndarray]  # training steps, and the metric after them
 
 # Settings that do not make a run a different experiment.
-_INCIDENTAL = re.compile(r"[\w./]+\.(seed|num_iterations|storage_dir) =|#")
+_INCIDENTAL = re.compile(r"[\w./]+\.(seed|num_iterations|storage_dir)")
+_LONGEST_VALUE = 2**16  # Macros that each use the next one twice would have no end.
+_MACRO = re.compile(r"%([\w./]+)")
+
+_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,9 +63,7 @@ def group_by_settings(runs: list[RunDirectory]) -> dict[str, list[RunDirectory]]
     """Returns the runs of each experiment, under a label made from their paths."""
     groups: dict[tuple[str, ...], list[RunDirectory]] = {}
     for run in runs:
-        lines = layout.read_bounded(run.path / layout.CONFIG).decode(errors="replace").splitlines()
-        key = tuple(line for line in lines if not _INCIDENTAL.match(line))
-        groups.setdefault(key, []).append(run)
+        groups.setdefault(_experiment(run), []).append(run)
     labels = [_label(members, whole=False) for members in groups.values()]
     if len(set(labels)) < len(labels):
         labels = [_label(members, whole=True) for members in groups.values()]
@@ -67,10 +71,34 @@ def group_by_settings(runs: list[RunDirectory]) -> dict[str, list[RunDirectory]]
 
 
 def band(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns steps [T] and each curve's value there [runs, T], or NaN once it has ended."""
+    """Returns steps [T] and each curve's value there [runs, T]. Every run counts at every step.
+
+    So it covers the iterations that all have finished. Iterations end with whole episodes, each
+    at a step of its own: a run that finished its last one a little early keeps its last value.
+    """
+    count = min(len(steps) for steps, _ in curves)
     start = max(steps[0] for steps, _ in curves)
-    grid = np.unique(np.concatenate([steps[steps >= start] for steps, _ in curves]))
-    return grid, np.array([np.interp(grid, *curve, right=np.nan) for curve in curves])
+    end = max(steps[count - 1] for steps, _ in curves)
+    grid = np.unique(np.concatenate([steps for steps, _ in curves]))
+    grid = grid[(start <= grid) & (grid <= end)]
+    return grid, np.array([np.interp(grid, *curve) for curve in curves])
+
+
+def _experiment(run: RunDirectory) -> tuple[str, ...]:
+    """Returns the bindings that decide what a run is, with each macro replaced by its value."""
+    text = layout.read_bounded(run.path / layout.CONFIG).decode(errors="replace")
+    # gin continues a long value on indented lines.
+    lines = re.sub(r"\\?\r?\n +", "", text).splitlines()
+    statements = [line.partition(" = ") for line in lines if line and not line.startswith("#")]
+    values = {name: value for name, _, value in statements}
+    macros = set(_MACRO.findall(text)) & values.keys()
+    # A macro may use another, which is then replaced first.
+    uses = {name: set(_MACRO.findall(values[name])) & macros for name in values}
+    for name in graphlib.TopologicalSorter(uses).static_order():
+        value = _MACRO.sub(lambda use: values.get(use[1], use[0]), values[name])
+        values[name] = value[:_LONGEST_VALUE]
+    kept = [name for name in values if name not in macros and not _INCIDENTAL.fullmatch(name)]
+    return tuple(f"{name} = {values[name]}" for name in sorted(kept))
 
 
 def _runs_at(name: str) -> list[RunDirectory]:
@@ -106,10 +134,13 @@ def _curve(run: RunDirectory, rows: list[dict[str, Any]], metric: str) -> Curve:
 
 def _draw(axes: Any, label: str, curves: list[Curve]) -> None:
     steps, values = band(curves)
+    if len({len(points) for points, _ in curves}) > 1:
+        _log.warning("%s ends with its shortest run, at step %d.", label, steps[-1])
     marker = "o" if len(curves) == 1 and len(steps) <= 30 else None
-    (line,) = axes.plot(steps, np.nanmean(values, 0), marker=marker, markersize=4, label=label)
+    (line,) = axes.plot(steps, values.mean(0), marker=marker, markersize=4, label=label)
     if len(curves) > 1:
-        low, high = np.nanmin(values, 0), np.nanmax(values, 0)
+        low = values.min(0)
+        high = values.max(0)
         axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
 
 

@@ -1,6 +1,9 @@
 """Loads gin files and bindings, with Dopamine's names translated and mistakes explained."""
 
+import contextlib
+import re
 import tokenize
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,22 +31,12 @@ class Loader(gin.config.ParserDelegate):
         self._open_files: list[Path] = []
 
     def load_file(self, path: Path) -> None:
-        if path.resolve() in self._open_files:
-            raise ValueError(f"{path} includes itself.")
-        self._files_read += 1
-        if self._files_read > MAX_FILES or len(self._open_files) >= MAX_DEPTH:
-            raise ValueError(
-                f"Too many includes at {path}: a configuration may read {MAX_FILES:,} files, "
-                f"repeats counted, and nest {MAX_DEPTH} deep."
-            )
-        self._open_files.append(path.resolve())
-        try:
-            self.load_text(files.read(path), path)
-        finally:
-            self._open_files.pop()
+        with self._reading(path) as text:
+            self.load_text(text, path)
 
     def load_text(self, text: str, path: Path | None = None) -> None:
         if self._allow_imports and "from __gin__ import" in text:
+            self._count_includes(text)
             gin.parse_config(text)  # Dynamic registration needs gin's own context for the file.
             return
         for statement in self._statements(text, path):
@@ -75,6 +68,30 @@ class Loader(gin.config.ParserDelegate):
         scope, slash, selector = scoped_selector.rpartition("/")
         name = registry.short_name(self._configurable(selector).selector)
         return super().configurable_reference(scope + slash + name, evaluate)
+
+    @contextlib.contextmanager
+    def _reading(self, path: Path) -> Iterator[str]:
+        """Yields a file's text, unless it includes itself or is one too many."""
+        if path.resolve() in self._open_files:
+            raise ValueError(f"{path} includes itself.")
+        self._files_read += 1
+        if self._files_read > MAX_FILES or len(self._open_files) >= MAX_DEPTH:
+            raise ValueError(
+                f"Too many includes at {path}: a configuration may read {MAX_FILES:,} files, "
+                f"repeats counted, and nest {MAX_DEPTH} deep."
+            )
+        self._open_files.append(path.resolve())
+        try:
+            yield files.read(path)
+        finally:
+            self._open_files.pop()
+
+    def _count_includes(self, text: str) -> None:
+        """Holds the files that gin itself will read to the same limits."""
+        for name in re.findall(r"""^include\s+["'](.+?)["']""", text, re.MULTILINE):
+            if Path(name).is_file():
+                with self._reading(Path(name)) as included:
+                    self._count_includes(included)
 
     def _statements(self, text: str, path: Path | None) -> Any:
         parser = None

@@ -41,6 +41,16 @@ def annotations(configurable: Any) -> dict[str, Any] | None:
     return None
 
 
+def is_ours(configurable: Any, parameter: str) -> bool:
+    """Tells whether this project declares the parameter, there or in a class that it extends."""
+    owners = inspect.getmro(configurable) if inspect.isclass(configurable) else [configurable]
+    return any(
+        parameter in (annotations(owner) or ())
+        for owner in owners
+        if str(owner.__module__).split(".")[0] in ("agents", "replay")
+    )
+
+
 def check_name(owner: str, configurable: Any, parameter: str) -> None:
     """Raises ValueError, with the nearest name, if there is no such parameter."""
     known = annotations(configurable)

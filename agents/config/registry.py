@@ -95,6 +95,11 @@ def is_bound(configurable: Any, parameter: str) -> bool:
     return False
 
 
+def is_set_anywhere(parameter: str) -> bool:
+    """Tells whether gin gives any configurable's parameter of this name a true value."""
+    return any(name == parameter and expand_macros(value) for _, _, name, value in bindings())
+
+
 def operative_settings() -> dict[str, str]:
     """Returns the value, as text, of each parameter of each configurable that has been called."""
     return {

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from agents.distributed.priorities import SMALLEST_PRIORITY
 from agents.dqn_agent import DQNAgent
-from agents.learner import Batch
+from agents.learner import Batch, check_finite_loss
 from replay import WrappedPrioritizedReplayBuffer
 from replay.distributed import ShardedReplayBuffer
 
@@ -71,18 +71,15 @@ class ApexAgent(DQNAgent):
     def _update(self, batch: Batch) -> tf.Tensor:
         sample_losses = super()._update(batch)
         errors = error_of_huber(sample_losses.numpy())
-        if not np.isfinite(errors).all():
-            raise FloatingPointError(
-                "Training has diverged: the loss is no longer finite. Lower the learning rate, "
-                "or set max_gradient_norm."
-            )
+        check_finite_loss(errors)
         self._replay.update_priorities(batch["keys"], errors + SMALLEST_PRIORITY)
         return sample_losses
 
     def _ignored_parameters(self) -> set[str]:
         exploring = {"epsilon_fn", "epsilon_train", "epsilon_decay_period", "exploration_mode"}
         entropy = {"entropy_fn", "entropic_index", "alpha"}
-        return {*exploring, *entropy, "min_replay_history", "update_period"}
+        pacing = {"min_replay_history", "update_period"}
+        return super()._ignored_parameters() | exploring | entropy | pacing
 
 
 def error_of_huber(losses: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from agents import losses
+from agents import devices, losses
 from agents.frame_memory.playing import Player
 from agents.frame_memory.policies import GreedyEpsilonPolicy
 from agents.frame_memory.preprocessors import Preprocessor
@@ -30,6 +30,7 @@ def create_model(
     window: int, input_shape: Sequence[int], num_actions: int, model_name: str = "q_network"
 ) -> keras.Model:
     """Returns one linear layer, from states [B, *input_shape, window] to action values [B, A]."""
+    devices.prepare()
     states = keras.Input((*input_shape, checks.whole_number("window", window)), name="states")
     layer = keras.layers.Dense(checks.whole_number("num_actions", num_actions), name="q_values")
     return keras.Model(states, layer(keras.layers.Flatten()(states)), name=model_name)
@@ -68,6 +69,7 @@ class DoubleQNAgent:
         save_freq: int | None = 100_000,
         output_dir: str | os.PathLike[str] = ".",
     ) -> None:
+        devices.prepare()
         checks.fraction(gamma=gamma)
         checks.one_of("method", method, ["two_estimators", "double_dqn", "dqn"])
         if not getattr(q_network, "inputs", None):  # Copies of any other would have no weights.

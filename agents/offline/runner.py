@@ -92,7 +92,10 @@ class OfflineRunner(Runner):
 
     def _ignored_parameters(self) -> set[str]:
         unused = set() if "soft_opc" in self._scorers else {"return_threshold"}
-        return super()._ignored_parameters() | unused | {"replay_save_period", "log_shard_size"}
+        unused |= {"replay_save_period", "log_shard_size", "clip_rewards"}
+        if self._num_actions is not None:  # There is no environment.
+            unused |= {"evaluation_steps", "evaluation_episodes", "max_steps_per_episode"}
+        return super()._ignored_parameters() | unused
 
     def _unused_bindings(self) -> list[str]:
         # offline.gin shrinks both kinds of buffer, since it cannot know which the agent has.

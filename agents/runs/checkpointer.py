@@ -3,10 +3,13 @@
 import logging
 import os
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+from agents import compat
 from agents.runs import archive, checkpoints, layout, settings
 from agents.runs.checkpoints import Checkpoint
 from agents.runs.directory import RunDirectory
@@ -15,7 +18,26 @@ from replay.checkpoint import DamagedCheckpointError
 
 _DAMAGE = (FileNotFoundError, layout.DamagedRunError, DamagedCheckpointError)
 
+# In the state of a checkpoint whose buffer saved itself in files that are not a replay checkpoint.
+_OWN_FILES = "replay_has_own_files"
+
 _log = logging.getLogger(__name__)
+
+
+class _DeclinedError(layout.DamagedRunError):
+    """The files are whole, but the agent did not take them."""
+
+
+def load_buffer(replay: Any, directory: os.PathLike[str], number: int) -> None:
+    """Loads an agent's buffer: strictly, unless a `load` has only Dopamine's arguments."""
+    options = compat.accepted(replay.load, strict=True)
+    options = compat.accepted(getattr(replay, "memory", replay).load, **options)
+    try:
+        replay.load(os.fspath(directory), number, **options)
+    except FileNotFoundError:
+        raise
+    except tf.errors.NotFoundError as error:  # This is how Dopamine's buffers say it.
+        raise FileNotFoundError(error.message) from error
 
 
 class Checkpointer:
@@ -29,6 +51,7 @@ class Checkpointer:
         present_settings: dict[str, str],
         prefix: str,
         keep_every: int | None,
+        is_our_setting: Callable[[str], bool],
     ) -> None:
         self._run = run
         self._agent = agent
@@ -36,6 +59,7 @@ class Checkpointer:
         self._settings = present_settings
         self._prefix = prefix
         self._keep_every = keep_every
+        self._is_our_setting = is_our_setting
         # Any other agent saves its own buffer, along with its weights.
         self._replay: Any = agent.hand_over_files() if hasattr(agent, "hand_over_files") else None
 
@@ -59,6 +83,8 @@ class Checkpointer:
         }
         if save_replay and self._replay is not None:
             self._replay.save(os.fspath(new.directory), new.number)
+            if not new.has_replay_files:
+                state[_OWN_FILES] = True
         bundle = f"{self._prefix}.{new.number}.npz"
         archive.write(new.directory / bundle, state)
         new.commit(progress, self._settings, bundle)
@@ -74,6 +100,7 @@ class Checkpointer:
                 f"{self._run.path} holds a run of Dopamine's, whose TensorFlow 1 weights cannot "
                 "be resumed. Use another base_dir."
             )
+        remedy = "Restore its files, or use another base_dir."
         for index, candidate in reversed(list(enumerate(found))):
             if not candidate.is_complete:
                 _log.warning(
@@ -86,10 +113,11 @@ class Checkpointer:
                 return self._restore(candidate, found[:index])
             except _DAMAGE as error:
                 _log.warning("Skipping %s. %s", candidate, error)
+                if isinstance(error, _DeclinedError):
+                    remedy = str(error)
         if self._run.holds_work():
             raise layout.DamagedRunError(
-                f"{self._run.path} holds a run, but no usable checkpoint. Restore its files, or "
-                "use another base_dir."
+                f"{self._run.path} holds a run, but no usable checkpoint. {remedy}"
             )
         return None
 
@@ -97,11 +125,16 @@ class Checkpointer:
         if problems := source.problems(check_replay=False):  # The buffer checks as it loads.
             raise layout.DamagedRunError("; ".join(problems))
         marker = source.read_marker()
-        changes = settings.changes(marker.settings, self._settings)
+        changes = settings.changes(marker.settings, self._settings, self._is_our_setting)
         state = archive.read(source.directory / marker.bundle)
-        if not self._agent.unbundle(os.fspath(source.directory), source.number, state["agent"]):
-            raise FileNotFoundError(f"The agent is missing files in {source.directory}.")
-        if self._replay is not None and not (marker.has_replay and self._load_replay(source)):
+        result = self._agent.unbundle(os.fspath(source.directory), source.number, state["agent"])
+        if not result:
+            raise _DeclinedError(
+                f"The agent declined it: {type(self._agent).__name__}.unbundle returned "
+                f"{result!r}, and must return True once it has restored itself."
+            )
+        has_replay = marker.has_replay or _OWN_FILES in state
+        if self._replay is not None and not (has_replay and self._load_replay(source)):
             self._load_older_replay(source, marker.progress, older)
         self._rng.bit_generator.state = state["episode_seeds"]
         np.random.set_state(state["numpy"])
@@ -113,7 +146,7 @@ class Checkpointer:
 
     def _load_replay(self, source: Checkpoint) -> bool:
         try:
-            self._replay.load(os.fspath(source.directory), source.number, strict=True)
+            load_buffer(self._replay, source.directory, source.number)
         except FileNotFoundError as error:
             if not self._agent.allow_partial_reload:
                 raise

@@ -1,6 +1,9 @@
 """Compares the settings of a checkpoint with those of the process that resumes it."""
 
-# A run cannot go on if a parameter of one of these names changes: the weights, the optimizer's
+import re
+from collections.abc import Callable
+
+# A run cannot go on if one of these parameters of ours changes: the weights, the optimizer's
 # state or the stored steps would mean something else. Shapes are checked again as they load.
 FIXED = frozenset(
     {
@@ -31,14 +34,24 @@ FIXED = frozenset(
 )
 
 
-def changes(saved: dict[str, str], present: dict[str, str]) -> list[str]:
-    """Returns a line for each setting that differs. Raises ValueError if one must not."""
-    lines, refused = [], []
+def changes(
+    saved: dict[str, str], present: dict[str, str], is_ours: Callable[[str], bool]
+) -> list[str]:
+    """Returns a line for each setting that differs. Raises ValueError if one must not.
+
+    What a user's own parameter means is not known, whatever its name, so it may always change.
+    """
+    # A seed that was given as a numpy scalar has been saved as "np.int64(7)".
+    if match := re.fullmatch(r"np\.\w+\((\d+)\)", saved.get("Runner.seed", "")):
+        saved = {**saved, "Runner.seed": match[1]}
+    lines = []
+    refused = []
     for name in sorted(saved.keys() | present.keys()):
         if saved.get(name) != present.get(name):
             lines.append(f"{name}: {saved.get(name, 'unset')} -> {present.get(name, 'unset')}")
             # A setting that only one side has may have just moved between gin and Python.
-            if name.rpartition(".")[2] in FIXED and name in saved and name in present:
+            in_both = name in saved and name in present
+            if in_both and name.rpartition(".")[2] in FIXED and is_ours(name):
                 refused.append(lines[-1])
     if refused:
         raise ValueError(

@@ -1,3 +1,5 @@
+import logging
+
 import gin
 import pytest
 
@@ -7,3 +9,9 @@ def _fresh_gin():
     gin.clear_config()
     yield
     gin.clear_config()
+
+
+@pytest.fixture(autouse=True)
+def _no_notes_on_tracing(monkeypatch):
+    # TensorFlow takes many agents in one process for retracing, and tests compare the whole log.
+    monkeypatch.setattr(logging.getLogger("tensorflow"), "disabled", True)

@@ -26,7 +26,8 @@ VARIANTS = {
 
 def variant(name, **options):
     class_name, settings = VARIANTS[name]
-    settings = {**EAGER, "epsilon_decay_period": 10, **settings, **options}
+    decay = {} if "exploration_mode" in settings else {"epsilon_decay_period": 10}
+    settings = {**EAGER, **decay, **settings, **options}
     return tiny.agent(getattr(agents, class_name), **settings)
 
 

@@ -210,4 +210,70 @@ def test_a_band_compares_runs_at_the_same_steps():
     steps, values = plot.band(
         [(np.array([0, 20]), np.array([0, 2])), (np.array([10, 30]), np.array([5, 9]))]
     )
-    np.testing.assert_equal((steps, values), ([10, 20, 30], [[1, 2, np.nan], [5, 7, 9]]))
+    np.testing.assert_equal((steps, values), ([10, 20, 30], [[1, 2, 2], [5, 7, 9]]))
+
+
+def test_seeds_that_end_a_few_steps_apart_all_count_in_the_last_point():
+    ends = {314: 9, 317: 9, 332: 60}
+    curves = [(np.array([100, step]), np.array([0, value])) for step, value in ends.items()]
+    _, values = plot.band(curves)
+    assert (values[:, -1].mean(), values[:, -1].min(), values[:, -1].max()) == (26, 9, 60)
+
+
+def test_a_band_ends_with_the_run_that_has_the_fewest_iterations():
+    short = np.array([10, 20]), np.array([1, 2])
+    long = np.array([11, 22, 33]), np.array([3, 4, 99])
+    steps, values = plot.band([short, long])
+    assert (steps[-1], values[:, -1].tolist()) == (22, [2, 4])
+
+
+def test_plot_looks_through_macros_when_it_groups_runs(tmp_path):
+    runs = []
+    for name, seed, gamma in ("a_1", 1, 0.9), ("a_2", 2, 0.9), ("b", 1, 0.5):
+        macros = f"Runner.seed = %SEED\nSEED = %N\nN = {seed}\nDQNAgent.gamma = %G\nG = {gamma}"
+        tiny.runner(tmp_path / name, macros).close()
+        runs.append(RunDirectory(tmp_path / name))
+    assert plot.group_by_settings(runs) == {"a (2 runs)": runs[:2], "b": runs[2:]}
+
+
+@pytest.mark.parametrize("command", ["evaluate", "export"])
+def test_a_module_in_the_working_directory_is_found(command, run, replay, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / f"local_{command}.py").touch()
+    (run / "config.gin").write_text(f"import local_{command}\n" + (run / "config.gin").read_text())
+    assert replay(command, run, "--allow_imports")[0] == 0
+
+
+def test_an_environments_name_imports_nothing_unless_allowed(run, replay, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "registers.py").write_text("print('it ran')")
+    config = (run / "config.gin").read_text()
+    (run / "config.gin").write_text(config.replace("'CartPole-v1'", "'registers:CartPole-v1'"))
+    status, output = replay("evaluate", run)
+    assert (status, "it ran" in output, "--allow_imports" in output) == (1, False, True)
+    status, output = replay("evaluate", run, "--allow_imports")
+    assert (status, "it ran" in output) == (0, True)
+
+
+def test_evaluate_warns_of_a_binding_that_it_does_not_use(trained, replay, caplog):
+    flags = [f"--gin_bindings=Runner.{name}=5" for name in ("seed", "max_steps_per_episode")]
+    _, output = replay("evaluate", trained, "--episodes=1", "--json", *flags)
+    assert json.loads(output)["lengths"] == [5]
+    assert caplog.messages == ["The binding Runner.seed has no effect on this command."]
+
+
+def test_commands_take_home_and_file_urls_and_refuse_others(run, replay, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    assert replay("verify", run.as_uri())[0] == replay("inspect", "~/dqn_0")[0] == 0
+    assert replay("export", run.as_uri(), "--out=~/a.keras")[0] == 0
+    for arguments in (
+        ["train", "dqn_cartpole", "--base_dir=memory://run"],
+        ["train", "memory://my.gin", "--base_dir=run"],
+        ["export", run, "--out=memory://a.keras"],
+        ["plot", run, "--out=memory://a.png"],
+        ["collect", run, "--steps=1", "--out=memory://data"],
+    ):
+        status, output = replay(*arguments)
+        assert (status, "must be on a local disk" in output) == (1, True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.keras", "dqn_0"]

@@ -3,10 +3,12 @@
 import importlib.util
 
 import gin
+import keras
 import pytest
+import tensorflow as tf
 
 import agents
-from agents.config import files, registry
+from agents.config import external, files, registry
 from tests.agents import tiny
 
 DIALECT = sorted((tiny.DATA / "gin").glob("*.gin"))
@@ -66,7 +68,12 @@ def test_dopamines_dialect_trains_unchanged(path, tmp_path, caplog):
         ("DenseNetwork.hidden_sizes = (64)", "must be a tuple"),
         ("create_agent.agent_name = dqn", "with strings in quotes"),
         ("Runner.seed = (1", "Cannot parse"),
-        ("import no_such_module", "Cannot import no_such_module"),
+        (
+            "import no_such_module",
+            "Cannot import no_such_module: No module named 'no_such_module'.",
+        ),
+        ("DQNAgent.optimizer = @keras.optimizers.AdamV()", "Did you mean 'keras.optimizers.Adam"),
+        ("DQNAgent.optimizer = @keras.optimizers.deserialize()", "gin knows no"),
     ],
 )
 def test_a_mistake_gets_one_line_that_names_it(binding, message):
@@ -112,3 +119,54 @@ def test_a_binding_without_effect_gets_a_warning(tmp_path, caplog):
     ]
     tiny.runner(tmp_path, *(f"{name} = 5" for name in idle)).close()
     assert sorted(caplog.messages) == [f"The binding {n} has no effect on this run." for n in idle]
+
+
+def test_files_or_macros_that_each_use_the_next_twice_are_refused_at_a_stated_limit(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for number in range(30):
+        (tmp_path / f"{number}.gin").write_text(f"include '{number + 1}.gin'\n" * 2)
+    (tmp_path / "30.gin").touch()
+    with pytest.raises(ValueError, match="may read 1,000 files"):
+        agents.load_gin_configs([tmp_path / "0.gin"])
+    with pytest.raises(ValueError, match="may read 1,000 files"):
+        agents.load_gin_configs([], ["from __gin__ import dynamic_registration\ninclude '0.gin'"])
+    macros = [f"M{number} = (%M{number + 1}, %M{number + 1})" for number in range(30)]
+    with pytest.raises(ValueError, match="may use 10,000"):
+        agents.load_gin_configs([], [*macros, "M30 = 1"])
+
+
+def test_keras_optimizers_and_schedules_train_and_resume_from_the_runs_own_config(tmp_path, caplog):
+    bindings = """
+DQNAgent.optimizer = @keras.optimizers.AdamW()
+tf.keras.optimizers.AdamW.learning_rate = @keras.optimizers.schedules.PolynomialDecay()
+PolynomialDecay.initial_learning_rate = 0.01
+PolynomialDecay.decay_steps = 1000
+PolynomialDecay.end_learning_rate = 0.0
+Runner.num_iterations = 1"""
+    tiny.train(tmp_path, bindings)
+    gin.clear_config()
+    agents.load_gin_configs([tmp_path / "config.gin"])
+    with agents.create_runner(tmp_path) as runner:
+        optimizer = runner._agent.optimizer
+        updates = int(optimizer.iterations)
+        assert isinstance(optimizer, keras.optimizers.AdamW)
+        assert updates > 10
+        assert float(optimizer.learning_rate) == pytest.approx(0.01 * (1 - updates / 1000))
+    assert caplog.messages == []
+
+
+def test_the_name_that_gin_writes_for_a_tensorflow_function_is_unique():
+    agents.load_gin_configs([], ["ACTIVATION = @tf.nn.relu"])
+    assert gin.query_parameter("%ACTIVATION").configurable.wrapped is tf.nn.relu
+    written = registry.short_name("tf.nn.relu")
+    assert [name for name in external.names() if name.endswith(f".{written}")] == ["tf.nn.relu"]
+
+
+def test_settings_that_a_schedule_or_an_agent_leaves_idle_get_a_warning(tmp_path, caplog):
+    idle = "DQNAgent.summary_writing_frequency = 5", "RainbowAgent.beta_period = 5"
+    schedule = "create_runner.schedule = 'continuous_train'"
+    tiny.runner(tmp_path, *tiny.as_prioritized("rainbow"), schedule, *idle).close()
+    for name in "summary_writing_frequency", "beta_period", "evaluation_episodes":
+        assert f"{name} has no effect" in caplog.text

@@ -4,6 +4,7 @@ import gin
 import gymnasium
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import agents
 from agents.environments import TRUNCATED
@@ -98,3 +99,69 @@ def test_a_lost_life_ends_the_agents_episode_but_not_the_game():
     assert agent.begin_episode.call_count == 5
     assert [ending.kwargs for ending in agent.end_episode.call_args_list] == [{}] * 5
     assert not environment.step(0)[3][TRUNCATED]
+
+
+class Scripted(gymnasium.Env):
+    """Gives the same reward and observation at each step."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (2,))
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, reward=0.0):
+        self.reward = reward
+
+    def reset(self, seed=None, options=None):
+        return np.zeros(2, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(2, np.float32), self.reward, np.array([False]), False, {}
+
+
+@pytest.mark.parametrize("reward", [-np.inf, np.nan, None, np.ones(2)])
+def test_a_reward_that_is_not_one_finite_number_is_named(reward):
+    with pytest.raises(ValueError, match="reward must be one finite number, got"):
+        play_episode(recording_agent(), agents.GymPreprocessing(Scripted(reward)), 0, 3)
+
+
+@pytest.mark.parametrize("reward", [np.float16(2), np.array([2]), tf.constant([[2.0]])])
+def test_a_reward_may_be_a_scalar_an_array_or_a_tensor(reward):
+    assert play_episode(recording_agent(), agents.GymPreprocessing(Scripted(reward)), 0, 3) == (
+        3,
+        6,
+    )
+
+
+def test_a_name_may_say_which_module_registers_the_environment(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "my_worlds.py").write_text(
+        "import gymnasium\n"
+        "gymnasium.register('Mine-v0', 'gymnasium.envs.classic_control:CartPoleEnv')"
+    )
+    assert agents.create_gym_environment("my_worlds:Mine-v0").environment.spec.id == "Mine-v0"
+    del gymnasium.registry["Mine-v0"]
+    with pytest.raises(ValueError, match="No module named 'my_words'"):
+        agents.create_gym_environment("my_words:Mine-v0")
+
+
+def test_the_advice_for_an_unsupported_space_works():
+    spaces = gymnasium.spaces
+    environment = gymnasium.make("Pendulum-v1")
+    with pytest.raises(ValueError, match=r"wrappers\.TransformAction\(env, lambda"):
+        agents.GymPreprocessing(environment)
+    choices = np.float32([[-1], [1]])
+    wrapped = gymnasium.wrappers.TransformAction(
+        environment, choices.__getitem__, spaces.Discrete(2)
+    )
+    assert play_episode(recording_agent(), agents.GymPreprocessing(wrapped), 0, 3)[0] == 3
+
+    environment = Scripted()
+    environment.observation_space = spaces.Sequence(spaces.Discrete(2))
+    with pytest.raises(ValueError, match=r"wrappers\.TransformObservation\(env, to_array, box"):
+        agents.GymPreprocessing(environment)
+    wrapped = gymnasium.wrappers.TransformObservation(environment, np.array, spaces.Box(0, 1, (2,)))
+    assert play_episode(recording_agent(), agents.GymPreprocessing(wrapped), 0, 3)[0] == 3
+
+
+def test_the_emulator_allows_the_27000_steps_of_the_configurations():
+    ale = agents.create_atari_environment("Pong").environment.unwrapped.ale
+    assert ale.getInt("max_num_frames_per_episode") == 27_000 * 4

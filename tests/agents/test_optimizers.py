@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 import agents
+from tests.agents import tiny
 
 
 @pytest.mark.parametrize(
@@ -27,3 +28,17 @@ def test_updates_equal_those_of_tf_train(name, settings):
         ours.apply([tf.constant(gradient, tf.float32)], [our_weights])
         theirs.apply_gradients([(tf.constant(gradient, tf.float32), their_weights)])
         np.testing.assert_allclose(our_weights.numpy(), their_weights.numpy(), rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["AdamOptimizer", "RMSPropOptimizer"])
+def test_a_learning_rate_may_be_a_schedule_of_ones_own(name):
+    class Halving(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.5 ** tf.cast(step, tf.float32)
+
+    with tiny.agent(optimizer=getattr(agents, name)(Halving())) as agent:
+        for _ in range(3):
+            agent.learn_from(tiny.batch())
+        assert float(agent.optimizer.learning_rate) == 0.125
+    with pytest.raises(ValueError, match="a number or a Keras schedule"):
+        getattr(agents, name)(Halving)

@@ -74,6 +74,14 @@ def agent(agent_class=None, batch_size=4, **options):
     return agent_class(2, **{**defaults, **options})
 
 
+def batch(**changes):
+    """Returns a batch of four steps for `agent()`."""
+    states = np.arange(4, dtype=np.float32).reshape(4, 1, 1)
+    ones = np.ones(4, np.float32)
+    steps = {"state": states, "next_state": states + 1, "action": np.zeros(4, np.int32)}
+    return {**steps, "reward": ones, "discount": ones / 2, **changes}
+
+
 def metrics(directory):
     lines = (directory / "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
