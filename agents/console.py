@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 
 # What a user's input or machine can cause. Anything else is a bug, and keeps its traceback.
 _EXPECTED = (ValueError, OSError, ImportError, FloatingPointError, MemoryError)
+# The TypeError of a configurable for which the gin files leave out a required argument.
+_UNBOUND = re.compile(r"missing \d+ required .*\n +No values supplied by Gin")
 
 
 def run(command: Callable[[], int | None]) -> int:
@@ -20,11 +22,14 @@ def run(command: Callable[[], int | None]) -> int:
     _show_plain_messages()
     try:
         return command() or 0
-    except _EXPECTED as error:
-        if os.environ.get("REPLAY_TRACEBACK"):
+    except (*_EXPECTED, TypeError) as error:
+        is_bug = not isinstance(error, _EXPECTED) and not _UNBOUND.search(str(error))
+        if is_bug or os.environ.get("REPLAY_TRACEBACK"):
             raise
         # gin appends the chain of configurables through which an error passed.
-        message = re.split(r"\n +In call to configurable", str(error))[0]
+        message = re.split(
+            r"\n +(?:In call to configurable|No values supplied by Gin)", str(error)
+        )[0]
         print(f"error: {message or type(error).__name__}", file=sys.stderr)
         return 1
 

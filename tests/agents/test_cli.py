@@ -88,6 +88,7 @@ assert "tensorflow" not in sys.modules
         ("create_gym_environment.environment_name='CartPol'", "Did you mean 'CartPole-v1'?"),
         ("create_agent.agent_name='dqm'", "Did you mean 'dqn'?"),
         ("DQNAgent.gamma=2", "gamma"),
+        ("AdamOptimizer.learning_rate=@CosineDecay()", "'decay_steps'"),
     ],
 )
 def test_train_reports_a_mistake_in_one_line(binding, message, replay, tmp_path):
