@@ -20,14 +20,14 @@ from agents.atari import create_atari_environment
 from agents.config import parameters, registry
 from agents.environments import open_environment
 from agents.episodes import play_episode
-from agents.offline.log import ReplayLog
 from agents.reporting import Reporter
 from agents.runs import layout, lock
 from agents.runs.checkpointer import Checkpointer
 from agents.runs.directory import RunDirectory
+from agents.runs.log import ReplayLog
 from agents.runs.progress import Phase, Progress
 from agents.runs.signals import StopRequest
-from replay.util import checks
+from replay.util import atomic, checks
 
 _log = logging.getLogger(__name__)
 
@@ -193,7 +193,7 @@ class Runner:
         for binding in self._unused_bindings():
             _log.warning("The binding %s has no effect on this run.", binding)
         self._run.write_header(checkpointed=resumed is not None)
-        layout.write(self._run.path / layout.CONFIG, gin.operative_config_str().encode())
+        atomic.write(self._run.path / layout.CONFIG, gin.operative_config_str().encode())
         return resumed or Progress()
 
     def _open_log(self, shard_size: int) -> ReplayLog:

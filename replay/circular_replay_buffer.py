@@ -1,28 +1,19 @@
 """The uniform replay buffer and its TensorFlow wrapper, under Dopamine's names."""
 
 import os
-import threading
+import types
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import gin
 import numpy as np
 
-from replay.buffer import arguments
-from replay.buffer.persistence import Persistent
-from replay.buffer.schema import ReplayElement, Schema
-from replay.buffer.spaces import FromEnv
+from replay.buffer.schema import ReplayElement
 from replay.checkpoint.names import STORE_FILENAME_PREFIX
-from replay.compat import overrides
-from replay.compat.held_episodes import HeldEpisodes
+from replay.compat import arguments
+from replay.compat.base import DopamineBuffer
 from replay.compat.validity import invalid_range, modulo_range
-from replay.core.engine import Engine
-from replay.core.episodes import Episodes
-from replay.core.ring import Ring
-from replay.core.samplers import Sampler, UniformSampler, make_generator
-from replay.core.storage import make_columns
 from replay.graph.wrapper import Wrapper
-from replay.util.checks import optional_whole_number, whole_number
 
 __all__ = [
     "STORE_FILENAME_PREFIX",
@@ -41,7 +32,7 @@ Shape = tuple[int, ...] | Mapping[str, Any]
 
 
 @gin.configurable
-class OutOfGraphReplayBuffer(Persistent, FromEnv):
+class OutOfGraphReplayBuffer(DopamineBuffer):
     """A ring that stores each step once, and builds stacks and n-step returns when sampled.
 
     Args:
@@ -64,7 +55,11 @@ class OutOfGraphReplayBuffer(Persistent, FromEnv):
         use_contiguous_trajectories: Each thread's episode is written whole, when it ends.
         use_cyclic_buffer: If False, adding to a full buffer raises instead of overwriting.
         num_actions: If given, discrete actions outside `[0, num_actions)` are refused.
+        padding: What stands before an episode's first frame: "zero", or "repeat" for that frame.
+        stacked: Observations arrive as stacks, joined along the last axis or else the first.
     """
+
+    _priority_settings: Mapping[str, float] = types.MappingProxyType({})
 
     def __init__(
         self,
@@ -95,73 +90,30 @@ class OutOfGraphReplayBuffer(Persistent, FromEnv):
         use_contiguous_trajectories: bool = False,
         use_cyclic_buffer: bool = True,
         num_actions: int | None = None,
+        padding: str = "zero",
+        stacked: bool = False,
     ) -> None:
-        assert isinstance(observation_shape, tuple | Mapping)
-        overrides.warn_of_dead_hooks(type(self))
-        arguments.check_window(update_horizon, gamma)
-        self._observation_shape, self._observation_dtype = observation_shape, observation_dtype
-        self._action_shape, self._action_dtype = action_shape, action_dtype
-        self._reward_shape, self._reward_dtype = reward_shape, reward_dtype
-        self._terminal_dtype = terminal_dtype
-        self._extra_storage_types = [ReplayElement(*extra) for extra in extra_storage_types or ()]
-        self._stack_size, self._gamma = stack_size, gamma
-        self._replay_capacity = whole_number("replay_capacity", replay_capacity, 0)
-        self._batch_size = whole_number("batch_size", batch_size)
-        self._update_horizon = whole_number("update_horizon", update_horizon)
-        self._max_sample_attempts = whole_number("max_sample_attempts", max_sample_attempts, 0)
-        self._checkpoint_duration = optional_whole_number(
-            "checkpoint_duration", checkpoint_duration
-        )
-        self._keep_every = optional_whole_number("keep_every", keep_every)
-        self._compression_level = whole_number("compression_level", compression_level, 0, 9)
-        self._lock = threading.RLock() if lock is None else lock
-        self._held = HeldEpisodes() if use_contiguous_trajectories else None
-        self._misfits = {}
-
-        self._schema = Schema(self.get_storage_signature(), stack_size, channels_first)
-        discrete = self._schema.field("action").dtype.kind in "iu"
-        self._num_actions = optional_whole_number("num_actions", num_actions if discrete else None)
-        generator = make_generator(optional_whole_number("seed", seed, 0))
-        ring = self._make_ring(whole_number("num_streams", num_streams), storage, storage_dir)
-        episodes = Episodes(ring, self._schema.stack_size, self._update_horizon, gamma)
-        sampler = self._make_sampler(ring, generator)
-        self._engine = Engine(ring, episodes, sampler, episodes.stack_size - 1, use_cyclic_buffer)
-        self._state_shape = self._schema.state_shape()
-        self._cumulative_discount_vector = episodes.powers[:-1].copy()
-        self._publish_attributes()
-
-    def _make_ring(self, num_streams: int, storage: str, storage_dir: Any) -> Ring:
-        capacity, fields = self._replay_capacity, self._schema.fields
-        if capacity // num_streams < self._update_horizon + self._schema.stack_size:
-            error = ValueError(
-                "There is not enough capacity to cover update_horizon and stack_size."
-            )
-            error.add_note(f"Each of the {num_streams} streams has {capacity // num_streams} rows.")
-            raise error
-        columns = make_columns(fields, capacity, num_streams, storage, storage_dir)
-        return Ring(fields, columns, capacity, num_streams)
-
-    def _make_sampler(self, ring: Ring, generator: np.random.Generator) -> Sampler:
-        return UniformSampler(ring, generator)
+        self._build_buffer({**locals(), **self._priority_settings})
 
 
 @gin.configurable(denylist=arguments.SET_BY_THE_AGENT)
-class WrappedReplayBuffer(Wrapper, FromEnv):
+class WrappedReplayBuffer(Wrapper):
     """An `OutOfGraphReplayBuffer`, kept as `memory`, that gives its batches as tensors.
 
     It takes that buffer's arguments, and these:
 
     Args:
         use_staging: Gather the next batch on a worker thread while this one is in use.
-        wrapped_memory: A buffer to wrap instead of building one.
+        wrapped_memory: A buffer to wrap instead of building one, such as a `ReplayBuffer`.
         staging_depth: How many batches are kept ready.
         device: Where to copy batches, such as "/gpu:0". With staging, the worker does it.
     """
 
+    @arguments.notes_given_names
     def __init__(
         self,
-        observation_shape: Shape,
-        stack_size: int | Mapping[str, Any],
+        observation_shape: Shape | None = None,
+        stack_size: int | Mapping[str, Any] | None = None,
         use_staging: bool = False,
         replay_capacity: int = 1_000_000,
         batch_size: int = 32,
@@ -191,6 +143,19 @@ class WrappedReplayBuffer(Wrapper, FromEnv):
         use_contiguous_trajectories: bool = False,
         use_cyclic_buffer: bool = True,
         num_actions: int | None = None,
+        padding: str = "zero",
+        stacked: bool = False,
     ) -> None:
         given = dict(locals())
         self._wrap(arguments.memory_for_wrapper(OutOfGraphReplayBuffer, given), given)
+
+    @classmethod
+    def from_env(cls, env: Any, **options: Any) -> Self:
+        """A wrapper for the spaces of a Gymnasium `Env` or `VectorEnv`, as the buffer's is."""
+        return cls(**arguments.settings_for(env, options))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if (setting := name.removeprefix("_")) in ("gamma", "update_horizon"):
+            in_force = getattr(vars(self).get("memory"), f"_{setting}", value)
+            arguments.warn_if_changed(name, value, in_force)

@@ -10,18 +10,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from replay.checkpoint import names, writer
-from replay.checkpoint.loader import Load
+from replay.checkpoint import frozen, names, writer
+from replay.checkpoint.loader import CheckedLoad
 from replay.checkpoint.saved import open_of_kind
-from replay.core.batches import AFTER, FIRST, Element, Recipe
 from replay.core.engine import Engine
-from replay.core.episodes import FINAL, START, STEP, Episodes
+from replay.core.episodes import FINAL, START, STEP, TERMINAL
 from replay.core.fields import Field, checker, convert
+from replay.core.randomness import Randomness
+from replay.core.recipes import AFTER, FIRST, Element, Recipe
 from replay.core.ring import Ring
-from replay.core.samplers import Rule, UniformSampler, make_generator
+from replay.core.samplers import Rule
 from replay.core.storage import make_columns
 from replay.util.checks import whole_number
-from replay.util.folders import Location, open_folder
+from replay.util.folders import Folder, Location
 
 __all__ = ["ActionReplayMemory", "ActionReplayMemoryEff"]
 
@@ -55,7 +56,7 @@ class ActionReplayMemory:
         self._capacity = self._max_size + window
         make_columns([], self._capacity, 1, storage, storage_dir)  # Refuses bad options now.
         self._storage = storage, storage_dir
-        self._generator = make_generator(seed)
+        self._randomness = Randomness(seed)
         self._recipe = Recipe(
             (
                 Element("state", "observation", FIRST, window),
@@ -118,8 +119,8 @@ class ActionReplayMemory:
                 return
             if frame is None:
                 self._engine.cut(0)
-            else:
-                self._engine.finish(0, (frame, 0, 0.0), terminal)
+            elif self._engine.episodes.is_open(0):
+                self._engine.add(0, (frame, 0, 0.0), FINAL | TERMINAL if terminal else FINAL)
 
     def insert(
         self,
@@ -170,18 +171,15 @@ class ActionReplayMemory:
             if engine:
                 engine.close()
 
-    def save(self, directory: Location, number: int) -> None:
+    def save(self, directory: Location | Folder, number: int) -> None:
         """Writes a checkpoint, which replaces any of that number only once it is whole."""
-        suffix, folder = str(whole_number("number", number, 0)), open_folder(directory)
+        suffix = whole_number("number", number, 0)
         with self._lock:
             engine = self._engine or self._new_engine((), "memory", None)
             with engine.lock:
-                writer.save(
-                    folder, suffix, engine, settings=self._settings(),
-                    state={}, items={}, level=1, retires=None,
-                )  # fmt: skip
+                writer.save(directory, suffix, engine, self._settings())
 
-    def load(self, directory: Location, suffix: int | str) -> None:
+    def load(self, directory: Location | Folder, suffix: int | str) -> None:
         """Replaces the content and the generator's state, or raises and changes nothing."""
         saved = open_of_kind(directory, suffix, _KIND)
         saved.require_settings(self._settings())
@@ -193,7 +191,7 @@ class ActionReplayMemory:
                 engine = self._new_engine(shape, *self._storage)
                 on_failure.callback(engine.close)
             with engine.lock:
-                Load(saved, engine, strict=True).apply()
+                CheckedLoad(saved, engine, strict=True).apply()
             if shape:
                 self._engine = engine
                 on_failure.pop_all()
@@ -201,17 +199,21 @@ class ActionReplayMemory:
                 self.clear()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        state = frozen.freeze(lambda folder: self.save(folder, 0), self._randomness)
+        return state | {"arguments": (self._max_size, self._window, *self._storage)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        size, window, storage, directory = state["arguments"]
+        ActionReplayMemory.__init__(
+            self, size, window, seed=0, storage=storage, storage_dir=directory
+        )
+        self.load(frozen.folder_of(state), 0)
+        frozen.resume(self._randomness, state)
 
     def _new_engine(self, shape: tuple[int, ...], storage: str, directory: Any) -> Engine:
         fields = [Field("observation", shape, np.dtype(np.uint8)), _ACTION, _REWARD]
-        columns = make_columns(fields, self._capacity, 1, storage, directory)
-        ring = Ring(fields, columns, self._capacity, 1)
-        episodes = Episodes(ring, self._window, horizon=1, gamma=1.0)
-        return Engine(ring, episodes, UniformSampler(ring, self._generator))
+        options: dict[str, Any] = {"storage": storage, "storage_dir": directory}
+        return Engine(fields, self._capacity, self._randomness, stack_size=self._window, **options)
 
     def _filled_engine(self, purpose: str) -> Engine:
         if self._engine is None or not len(self):
@@ -243,7 +245,7 @@ class ActionReplayMemory:
         written = engine.ring.counts.item(0)
         hidden = min(written, self._capacity) - len(self)
 
-        slots = engine.sampler.draw(count, Rule(engine.episodes.sampleable, margins=(hidden, 1)))
+        slots = engine.sampler.draw(count, Rule(engine.windows.drawable, margins=(hidden, 1)))
         if len(slots) < count:
             raise RuntimeError(
                 "Cannot sample: no stored step has its next frame yet. Append another step, or "

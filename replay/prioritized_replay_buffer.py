@@ -7,8 +7,6 @@ from typing import Any
 import gin
 import numpy as np
 
-from replay.buffer import arguments
-from replay.buffer.base import NO_LOCK
 from replay.buffer.schema import ReplayElement
 from replay.circular_replay_buffer import (
     CHECKPOINT_DURATION,
@@ -17,10 +15,9 @@ from replay.circular_replay_buffer import (
     Shape,
     WrappedReplayBuffer,
 )
-from replay.core.batches import Batch
+from replay.compat import arguments, overrides
+from replay.compat.base import NO_LOCK
 from replay.core.priorities import Priorities
-from replay.core.ring import Ring
-from replay.core.samplers import PrioritizedSampler, Sampler
 from replay.graph import tensors
 from replay.sum_tree import SumTree
 
@@ -38,6 +35,7 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
         beta: The exponent of a batch's `weights`. Assign to `beta` to anneal it.
     """
 
+    @arguments.notes_given_names
     def __init__(
         self,
         observation_shape: Shape,
@@ -69,35 +67,35 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
         use_contiguous_trajectories: bool = False,
         use_cyclic_buffer: bool = True,
         num_actions: int | None = None,
+        padding: str = "zero",
+        stacked: bool = False,
     ) -> None:
         given = dict(locals())
-        self._alpha, self._dropped_updates = alpha, 0
+        self._priority_settings = {"alpha": alpha, "beta": beta}
         super().__init__(**arguments.passed_on(OutOfGraphReplayBuffer, given))
-        self.beta = beta
-
-    def _make_sampler(self, ring: Ring, generator: np.random.Generator) -> Sampler:
-        self._priorities = Priorities(ring.capacity, self._alpha)
-        self._sampler = PrioritizedSampler(self._priorities, generator)
-        return self._sampler
 
     @property
     def alpha(self) -> float:
-        return self._priorities.alpha
+        """How strongly priorities count."""
+        return self._plain_buffer.alpha
 
     @property
     def beta(self) -> float:
-        return self._sampler.beta
+        """The exponent of `weights`, for batches that are drawn from now on."""
+        return self._plain_buffer.beta
 
     @beta.setter
     def beta(self, beta: float) -> None:
-        if not 0 <= beta < np.inf:
-            raise ValueError(f"beta must be finite and not negative, got {beta}.")
-        self._sampler.beta = float(beta)
+        self._plain_buffer.beta = beta
 
     @property
     def dropped_updates(self) -> int:
         """How many updates came too late, for a row that had been overwritten."""
-        return self._dropped_updates
+        return self._plain_buffer.dropped_updates
+
+    @property
+    def _priorities(self) -> Priorities:
+        return self._plain_buffer._priorities()
 
     @property
     def sum_tree(self) -> SumTree:
@@ -111,11 +109,8 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
             self.sum_tree.max_recorded_priority = tree.max_recorded_priority
 
     def get_add_args_signature(self) -> list[ReplayElement]:
+        """What `add` takes, in order."""
         return [*super().get_add_args_signature(), ReplayElement("priority", (), np.float32)]
-
-    def get_transition_elements(self, batch_size: int | None = None) -> list[ReplayElement]:
-        priorities = ReplayElement("sampling_probabilities", (self._count(batch_size),), np.float32)
-        return [*super().get_transition_elements(batch_size), priorities]
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Gives sampled rows new raw priorities; rows that are gone by now are skipped.
@@ -123,17 +118,9 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
         If any priority is negative or not finite, none is applied. Masked steps of a sequence
         have key -1 and are ignored.
         """
-        keys = np.asarray(keys)
-        if keys.dtype != np.int64 and keys.size:
-            raise TypeError(f"keys must be the int64 'keys' of a batch, got dtype {keys.dtype}.")
-        values = self._priorities.check_many(priorities, keys.shape)
-        keys = keys.astype(np.int64).reshape(-1)
         with self._lock or NO_LOCK, self._engine.lock:
-            slots, gone = self._engine.ring.slots_of(keys)
-            if gone:
-                self._dropped_updates += int(np.count_nonzero((slots < 0) & (keys >= 0)))
-                slots, values = slots[slots >= 0], values[slots >= 0]
-            if "set_priority" in self._overridden:
+            slots, values = self._plain_buffer._still_held(keys, priorities)
+            if overrides.is_replaced(self, "set_priority"):
                 self.set_priority(slots.astype(np.int32), values)
             else:
                 self._priorities.set_many(slots, values)
@@ -154,38 +141,22 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
             return self._priorities.raw[self._in_range(indices)].astype(np.float32)
 
     def _in_range(self, indices: np.ndarray) -> np.ndarray:
-        if indices.size and not 0 <= indices.min() <= indices.max() < self._replay_capacity:
-            raise IndexError(f"Indices must be in [0, {self._replay_capacity}), got {indices}.")
+        if indices.size and not 0 <= indices.min() <= indices.max() < self._plain_buffer.capacity:
+            raise IndexError(
+                f"Indices must be in [0, {self._plain_buffer.capacity}), got {indices}."
+            )
         return indices.astype(np.int64)
-
-    def _strict_draw_failed(self, found: int, count: int) -> Exception:
-        if self._priorities.masses.total == 0:
-            return ValueError("Cannot sample from an empty sum tree.")
-        return self._attempts_spent(found, count)
-
-    def _apply_overrides(self, batch: Batch, slots: np.ndarray) -> None:
-        super()._apply_overrides(batch, slots)
-        if "get_priority" in self._overridden:
-            steps = slots >= 0
-            raw = self.get_priority(slots[steps].astype(np.int32))
-            batch.arrays["sampling_probabilities"][steps] = raw
-
-    def _small_state(self) -> dict[str, Any]:
-        return {"beta": self._sampler.beta, "dropped_updates": self._dropped_updates}
-
-    def _restore_small_state(self, state: dict[str, Any]) -> None:
-        self.beta = state.get("beta", self._sampler.beta)
-        self._dropped_updates = state.get("dropped_updates", 0)
 
 
 @gin.configurable(denylist=arguments.SET_BY_THE_AGENT)
 class WrappedPrioritizedReplayBuffer(WrappedReplayBuffer):
     """`WrappedReplayBuffer` around an `OutOfGraphPrioritizedReplayBuffer`."""
 
+    @arguments.notes_given_names
     def __init__(
         self,
-        observation_shape: Shape,
-        stack_size: int | Mapping[str, Any],
+        observation_shape: Shape | None = None,
+        stack_size: int | Mapping[str, Any] | None = None,
         use_staging: bool = False,
         replay_capacity: int = 1_000_000,
         batch_size: int = 32,
@@ -217,6 +188,8 @@ class WrappedPrioritizedReplayBuffer(WrappedReplayBuffer):
         use_contiguous_trajectories: bool = False,
         use_cyclic_buffer: bool = True,
         num_actions: int | None = None,
+        padding: str = "zero",
+        stacked: bool = False,
     ) -> None:
         # The parent's constructor is skipped, so that its gin bindings do not reach this class.
         given = dict(locals())

@@ -1,11 +1,15 @@
 """Gymnasium wrappers that store every step of an environment in a buffer."""
 
+import warnings
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from replay.buffer import vector_envs
+from replay.buffer.replay_buffer import ReplayBuffer
+from replay.compat.base import DopamineBuffer
 from replay.util import nest
 
 __all__ = ["RecordReplay", "RecordVectorReplay"]
@@ -19,34 +23,31 @@ class RecordReplay(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, buffer: Any, stream: int = 0) -> None:
         super().__init__(env)
-        self.buffer, self._stream = buffer, stream
-        self._options = _add_options(buffer) | {"stream": stream}
+        self.buffer = buffer
+        self._stream = stream
+        self._sink = _sink_for(buffer)
         self._observation: Any = None  # What the next action is taken on; None between episodes.
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._close_episode()
+        # Without an observation, this closes an episode that a checkpoint left open.
+        self._sink.end_episode(self._observation, self._stream)
         self._observation = _copy(observation)
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        taken = np.array(action)  # An environment may clip its argument in place.
+        taken = _copy(action)  # An environment may clip its argument in place.
         result = observation, reward, terminated, truncated, _ = self.env.step(action)
         if self._observation is not None:  # Or else this step was only an automatic reset.
-            self.buffer.add(self._observation, taken, reward, terminated, **self._options)
-        self._observation = _copy(observation)
-        if terminated or truncated:
-            self._close_episode()
+            step = self._observation, taken, reward, observation, terminated, truncated
+            self._sink.add(*step, stream=self._stream)
+        self._observation = None if terminated or truncated else _copy(observation)
         return result
 
     def close(self) -> None:
-        self._close_episode()
-        super().close()
-
-    def _close_episode(self) -> None:
-        # Without an observation, this closes an episode that a checkpoint left open.
-        self.buffer.end_episode(self._observation, self._stream)
+        self._sink.end_episode(self._observation, self._stream)
         self._observation = None
+        super().close()
 
 
 class RecordVectorReplay(gymnasium.vector.VectorWrapper):
@@ -59,55 +60,152 @@ class RecordVectorReplay(gymnasium.vector.VectorWrapper):
                 f"The buffer has num_streams={buffer.num_streams}, but there are "
                 f"{env.num_envs} environments."
             )
-        self.buffer, self._options = buffer, _add_options(buffer)
-        # The metadata of vector environments can be shared between them, so it is asked second.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self.buffer = buffer
+        self._sink = _sink_for(buffer)
+        self._same_step = vector_envs.autoreset_mode(env) is AutoresetMode.SAME_STEP
+        self._warned = False
+        self._lanes = np.arange(env.num_envs)  # Those that the next actions are for.
+        # For each lane:
         self._observations: Any = None
-        self._playing = np.zeros(env.num_envs, bool)  # Whose next action is a real one.
+        self._actions: Any = None
+        self._playing = np.zeros(env.num_envs, bool)  # Whether its next action is a real one.
+        self._episode_starts = np.full(env.num_envs, -1)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         # Read first: Gymnasium pops the mask from the options.
-        lanes = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)
+        resets = np.array((options or {}).get("reset_mask", np.ones(self.num_envs)), bool)
         observations, info = self.env.reset(seed=seed, options=options)
-        self._close_episodes(lanes)
-        self._observations = _copy(observations)
-        self._playing |= lanes
+        self._close_episodes(resets)
+        self._note(observations, info)
+        self._playing[self._lanes] |= resets[self._lanes]
         return observations, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        taken = np.array(actions)
+        self._actions = self._placed(self._actions, actions)
         result = observations, rewards, terminated, truncated, info = self.env.step(actions)
-        lanes = np.flatnonzero(self._playing)
-        if len(lanes):
-            step = (self._observations, taken, rewards, terminated)
-            self.buffer.add_batch(*_select(step, lanes), streams=lanes, **self._options)
-        self._observations = _copy(observations)
-        same_step = self._mode is AutoresetMode.SAME_STEP
-        for lane in np.flatnonzero(self._playing & truncated & ~terminated).tolist():
-            final = info["final_obs"][lane] if same_step else _select(observations, lane)
-            self.buffer.end_episode(final, lane)
-        self._playing = same_step | ~(terminated | truncated)
+        lanes = vector_envs.lanes_of(info, self.num_envs)
+        ended = np.logical_or(terminated, truncated)
+        real = self._playing[lanes]
+        if (starts := vector_envs.episode_starts(info)) is not None:
+            real |= starts == self._episode_starts[lanes]  # It was not reset after all.
+        if self._same_step and ended.any():
+            observations, real = self._with_finals(
+                observations, info, ended, terminated, real, lanes
+            )
+        if real.any():
+            before = _select((self._observations, self._actions), lanes[real])
+            after = _select((rewards, observations, terminated, truncated), real)
+            self._sink.add_batch(*before, *after, streams=lanes[real])
+        self._note(result[0], info)
+        self._playing[lanes] = self._same_step | ~ended
         return result
 
     def close(self, **options: Any) -> None:
         self._close_episodes(np.ones(self.num_envs, bool))
-        self._playing[:] = False
         super().close(**options)
 
-    def _close_episodes(self, lanes: np.ndarray) -> None:
-        for lane in np.flatnonzero(lanes).tolist():
+    def _note(self, observations: Any, info: dict[str, Any]) -> None:
+        self._lanes = vector_envs.lanes_of(info, self.num_envs)
+        self._observations = self._placed(self._observations, observations)
+        if (starts := vector_envs.episode_starts(info)) is not None:
+            self._episode_starts[self._lanes] = starts
+
+    def _placed(self, kept: Any, values: Any) -> Any:
+        """What is `kept` for every lane, with copies of these values for `_lanes`."""
+        values = nest.map_leaves(np.asarray, values)
+        if np.array_equal(self._lanes, np.arange(self.num_envs)):
+            return _copy(values)
+        if kept is None:
+            kept = _select(values, np.zeros(self.num_envs, int))
+        for target, value in zip(nest.flatten(kept), nest.flatten_like(kept, values), strict=True):
+            target[self._lanes] = value
+        return kept
+
+    def _with_finals(
+        self,
+        observations: Any,
+        info: dict[str, Any],
+        ended: np.ndarray,
+        terminated: Any,
+        real: np.ndarray,
+        lanes: np.ndarray,
+    ) -> tuple[Any, np.ndarray]:
+        """The observations that the steps led to before any reset, and the steps to store."""
+        observations = _copy(observations)
+        finals = info.get("final_obs")
+        for place in np.flatnonzero(ended & real).tolist():
+            if finals is not None and finals[place] is not None:
+                leaves = nest.flatten_like(observations, finals[place])
+                for target, value in zip(nest.flatten(observations), leaves, strict=True):
+                    target[place] = value
+            elif not (terminated[place] and isinstance(self._sink, _RowSink)):  # Rows need none.
+                real[place] = False
+                self._sink.end_episode(_select(self._observations, lanes[place]), int(lanes[place]))
+                self._warn_of_dropped_steps()
+        return observations, real
+
+    def _warn_of_dropped_steps(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"{self.env} resets in the same step and has no final_obs in its info, so the last "
+                "step of such an episode is dropped. Use AutoresetMode.NEXT_STEP.",
+                stacklevel=4,
+            )
+
+    def _close_episodes(self, closing: np.ndarray) -> None:
+        for lane in np.flatnonzero(closing).tolist():
             final = _select(self._observations, lane) if self._playing[lane] else None
-            self.buffer.end_episode(final, lane)
+            self._sink.end_episode(final, lane)
+        self._playing[closing] = False
+        self._episode_starts[closing] = -1
 
 
-def _add_options(buffer: Any) -> dict[str, Any]:
-    return {"priority": "max"} if hasattr(buffer, "update_priorities") else {}
+class _TransitionSink:
+    """A `ReplayBuffer`, or a wrapper of one, behind the calls that the recorders make."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+        self.add = buffer.add
+        self.add_batch = buffer.add_batch
+
+    def end_episode(self, final_observation: Any, stream: int) -> None:
+        self._buffer.end_episode(stream=stream)  # It has the final observation already.
 
 
-def _copy(observation: Any) -> Any:
+class _RowSink:
+    """The same for a buffer that takes single rows, as Dopamine's do."""
+
+    def __init__(self, buffer: Any) -> None:
+        self._buffer = buffer
+        self._options = {"priority": "max"} if hasattr(buffer, "update_priorities") else {}
+        self.end_episode = buffer.end_episode
+
+    def add(self, *step: Any, stream: int) -> None:
+        *row, after, terminated, truncated = step
+        self._buffer.add(*row, terminated, stream=stream, **self._options)
+        if terminated or truncated:
+            self.end_episode(after, stream)
+
+    def add_batch(self, *steps: Any, streams: np.ndarray) -> None:
+        *rows, after, terminated, truncated = steps
+        self._buffer.add_batch(*rows, terminated, streams=streams, **self._options)
+        cut = np.flatnonzero(np.logical_and(truncated, np.logical_not(terminated)))
+        if len(cut) and isinstance(self._buffer, DopamineBuffer):
+            self._buffer._end_episodes(_select(after, cut), streams[cut])
+            return
+        for place in cut.tolist():
+            self.end_episode(_select(after, place), int(streams[place]))
+
+
+def _sink_for(buffer: Any) -> _TransitionSink | _RowSink:
+    takes_transitions = isinstance(getattr(buffer, "memory", buffer), ReplayBuffer)
+    return _TransitionSink(buffer) if takes_transitions else _RowSink(buffer)
+
+
+def _copy(values: Any) -> Any:
     """An environment may write its next observation into the same array."""
-    return nest.map_leaves(np.array, observation)
+    return nest.map_leaves(np.array, values)
 
 
 def _select(tree: Any, lanes: Any) -> Any:

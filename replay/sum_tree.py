@@ -34,8 +34,9 @@ class SumTree:
     @nodes.setter
     def nodes(self, levels: list[np.ndarray]) -> None:
         raw = self._priorities.raw
-        raw[:] = self._priorities.check_many(np.asarray(levels[-1])[: len(raw)], raw.shape)
-        self._priorities.rebuild()
+        self._priorities.replace(
+            self._priorities.check_many(np.asarray(levels[-1])[: len(raw)], raw.shape)
+        )
 
     @property
     def max_recorded_priority(self) -> float:

@@ -21,6 +21,11 @@ def counter(cls=OutOfGraphReplayBuffer, stack_size=1, capacity=32, shape=(1,), *
     return cls(shape, stack_size, replay_capacity=capacity, **options)
 
 
+def stored_as(storage, directory):
+    """The settings for a kind of storage."""
+    return {"storage": storage, "storage_dir": directory if storage == "disk" else None}
+
+
 def play(buffer, numbers, episode_length=None, shape=(1,), **options):
     """Step i has a frame full of i, action i % 3 and reward i."""
     for number in numbers:
@@ -37,9 +42,7 @@ def transitions(buffer, *names, draws=2000):
 
 
 def assert_same(left, right):
-    if isinstance(left, tuple):
-        left, right = dict(enumerate(left)), dict(enumerate(right))
-    left, right = dict(nest.paths(left)), dict(nest.paths(right))
+    left, right = (dict(nest.with_paths(nest.map_leaves(np.asarray, x))) for x in (left, right))
     assert left.keys() == right.keys()
     for path in left:
         np.testing.assert_array_equal(left[path], right[path], str(path), strict=True)
@@ -48,11 +51,11 @@ def assert_same(left, right):
 def content(buffer):
     """Copies of all that a refused call must leave alone."""
     engine = buffer._engine
-    state = {name: np.array(rows) for name, rows in buffer._store.items()}
+    state = {name: np.array(column.rows) for name, column in engine.ring.columns.items()}
     state |= {"flags": engine.episodes.flags.copy(), "counts": engine.ring.counts.copy()}
-    state["generator"] = np.array(str(engine.sampler.generator.bit_generator.state))
-    if engine.sampler.priorities is not None:
-        state["priorities"] = engine.sampler.priorities.raw.copy()
+    state["generator"] = np.array(str(engine.randomness.bits.state))
+    if engine.priorities is not None:
+        state["priorities"] = engine.priorities.raw.copy()
     return state
 
 

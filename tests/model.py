@@ -86,3 +86,45 @@ class Model:
                 if rows[position] and not any(row and row.final for row in ahead):
                     valid.add(stream * self.size + position % self.size)
         return valid
+
+
+class TransitionModel(Model):
+    """The model of a buffer that takes whole transitions. A final row may follow a terminal."""
+
+    def __init__(self, capacity, stack_size, horizon, num_streams, mode):
+        super().__init__(capacity, stack_size, horizon, num_streams)
+        self.mode = mode
+        self.before = {}  # By an episode's first row: the frames that stand before it.
+        self.unended = {}  # By stream: the final row from which its episode may go on.
+
+    def add_step(self, stream, stack, after, terminated, truncated, priority):
+        rows = self.streams[stream]
+        step = self.unended.pop(stream, None)
+        if step is None or step.number != stack[-1]:
+            step = Row(stack[-1])
+            step.episode.append(step)
+            padding = {"zero": 0, "repeat": step.number}.get(self.mode)
+            self.before[step] = stack[:-1] if padding is None else [padding] * len(stack[:-1])
+            rows += [Row(number, final=True) for number in stack[:-1] if padding is None]
+            rows.append(step)
+        step.final, step.terminal, step.priority = False, terminated, priority
+        rows.append(Row(after, final=True, episode=step.episode))
+        step.episode.append(rows[-1])
+        if not (terminated or truncated):
+            self.unended[stream] = rows[-1]
+
+    def end_episode(self, stream):
+        self.unended.pop(stream, None)
+
+    def _transition(self, row):
+        start = row.episode.index(row)
+        window = row.episode[start:-1][: self.horizon]
+        if len(window) < self.horizon and row.episode[-1] in self.unended.values():
+            return None
+        frames = self.before[row.episode[0]] + [step.number for step in row.episode]
+        return Transition(
+            frames[start : start + self.stack_size],
+            [step.number for step in window],
+            frames[start + len(window) : start + len(window) + self.stack_size],
+            window[-1].terminal,
+        )

@@ -16,7 +16,7 @@ from replay import (
     StagingArea,
 )
 from replay.util import nest
-from tests.helpers import assert_same
+from tests.helpers import assert_same, stored_as
 from tests.model import Model
 
 GAMMA, IMAGE = 0.5, (13, 11)  # Of uint16: large enough to be compressed, and not whole words.
@@ -61,7 +61,7 @@ class Options:
             observation_dtype=dtype,
             num_streams=self.streams,
             channels_first=self.channels_first,
-            **{"seed": seed, "storage": storage, "storage_dir": directory, **extra},
+            **{"seed": seed, **stored_as(storage, directory), **extra},
         )
 
     def model(self):

@@ -125,7 +125,7 @@ def test_the_thread_starts_on_first_use_and_ends_with_close_or_with_its_area():
 def test_a_stuck_worker_does_not_block_exit_and_tensorflow_stays_out():
     printed = run_python("""
         import sys, threading, numpy, replay
-        replay.staging._SECONDS_TO_WAIT_AT_EXIT = 0.1
+        replay.buffer.worker._SECONDS_TO_WAIT_AT_EXIT = 0.1
         class Stuck:
             calls = 0
             def sample(self):

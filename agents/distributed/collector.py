@@ -36,9 +36,7 @@ class Collector:
     ) -> NoReturn:
         environment, agent = _build(job)
         rng = np.random.default_rng(seed)
-        rows = PrioritizingWriter(
-            writer, agent.num_actions, agent.update_horizon, agent.gamma, job.block_size
-        )
+        rows = PrioritizingWriter(writer, agent.update_horizon, agent.gamma, job.block_size)
         player, puller = Player(agent, rows, epsilon, rng), Puller(agent, board, job.pull_period)
         puller.wait_for_weights()
         while True:

@@ -17,7 +17,7 @@ from agents.frame_memory.playing import Player
 from agents.frame_memory.policies import GreedyEpsilonPolicy
 from agents.frame_memory.preprocessors import Preprocessor
 from agents.learner import Batch, Learner, Roles, compiled
-from replay.core.samplers import make_generator
+from replay.core.randomness import make_generator
 from replay.frame_memory import ActionReplayMemory
 from replay.util import atomic, checks, paths
 

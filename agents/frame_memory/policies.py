@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agents.exploration import linearly_decaying_epsilon
-from replay.core.samplers import make_generator
+from replay.core.randomness import make_generator
 from replay.util import checks
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from agents.runs import archive, checkpoints, layout
 from agents.runs.progress import Progress
-from replay.util import paths
+from replay.util import atomic, paths
 
 _LOGS_KEPT = 4
 
@@ -48,7 +48,7 @@ class RunDirectory:
 
     def write_header(self, checkpointed: bool) -> None:
         header = {"format": layout.FORMAT, "version": layout.VERSION, "checkpointed": checkpointed}
-        layout.write(self.path / layout.HEADER, json.dumps(header).encode() + b"\n")
+        atomic.write(self.path / layout.HEADER, json.dumps(header).encode() + b"\n")
 
     def check_version(self) -> None:
         """Refuses a newer format. A lost header is no obstacle: markers have the version too."""
@@ -95,7 +95,7 @@ class RunDirectory:
             with path.open("ab") as file:  # Appending keeps `tail -f` working.
                 file.write(wanted[len(present) :])
         else:
-            layout.write(path, wanted)
+            atomic.write(path, wanted)
         return rows[present.count(b"\n") :]
 
     def write_log(self, progress: Progress, prefix: str, period: int) -> None:
@@ -104,7 +104,7 @@ class RunDirectory:
         if number < 0 or number % period:
             return
         directory.mkdir(exist_ok=True)
-        layout.write(directory / f"{prefix}_{number}", pickle.dumps(progress.dopamine_logs(), 4))
+        atomic.write(directory / f"{prefix}_{number}", pickle.dumps(progress.dopamine_logs(), 4))
         for path in directory.iterdir():
             stem, _, suffix = path.name.rpartition("_")
             ours = stem == prefix and suffix.isdecimal()

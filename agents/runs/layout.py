@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from replay.checkpoint.errors import is_damage
-from replay.util import atomic
 
 FORMAT = "staged-replay run"
 VERSION = 1
@@ -56,6 +55,3 @@ def parsing(path: Path) -> Iterator[None]:
         if not is_damage(error):
             raise
         raise DamagedRunError(f"{path} is damaged: {error}") from error
-
-
-write = atomic.write

@@ -1,1 +1,1 @@
-"""The main API as it sits on the engine. Its public classes are in the modules above."""
+"""`ReplayBuffer`, what it stores, and staging. It knows neither gin nor Dopamine."""

@@ -1,12 +1,22 @@
-"""What a buffer stores and what its batches hold, given the elements that a user declared."""
+"""What a buffer stores and what its batches hold.
 
-from collections.abc import Mapping, Sequence
+An observation, an action or an extra may be nested dicts and tuples of arrays. Each array has a
+column of its own, named by its path, as in `observation.car.speed`.
+"""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from replay.core.batches import AFTER, FIRST, Arrays, Element, Recipe
+import numpy as np
+
+from replay.core.batches import Arrays
 from replay.core.fields import Field, make_field
+from replay.core.recipes import AFTER, FIRST, Element, Recipe
+from replay.core.transitions import Part
 from replay.util import nest
-from replay.util.checks import whole_number
+from replay.util.checks import one_of, whole_number
 
 
 class ReplayElement(NamedTuple):
@@ -17,115 +27,199 @@ class ReplayElement(NamedTuple):
     type: Any
 
 
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """One array. It is no tuple, so that it is a leaf of a nest."""
+
+    shape: Any
+    dtype: Any
+    choices: range | None = None  # The values that a discrete action may have.
+
+
+class Stacking(NamedTuple):
+    """How frames make a state."""
+
+    size: Any = 1  # A number, or a nest of them that follows the observation's.
+    first: bool = False  # The frames are joined along the first axis, or else the last.
+    padding: str = "zero"
+    stacked: bool = False  # Observations arrive as whole stacks.
+    keeps_unit_axis: bool = False  # A stack of one frame has an axis too.
+
+
 class Leaf(NamedTuple):
-    """One array of an observation. A plain observation has one leaf, whose path is empty."""
+    """One array of an observation."""
 
     path: nest.Path
-    field: Field
+    given: Field  # As it is added.
+    frame: Field  # As it is stored.
     stack: int | None  # None: a batch has no stack axis for it.
+    joined: bool = False  # Frames lengthen an axis of theirs, and get none of their own.
+
+    def element(self, name: str, at: int) -> Element:
+        """This leaf of the state that a batch has under `name`."""
+        return Element(dotted(name, self.path), self.frame.name, at, self.stack, self.joined)
 
 
 def dotted(name: str, path: nest.Path) -> str:
-    return ".".join((name, *path))
+    """The name of one array of a nest."""
+    return ".".join((name, *map(str, path)))
 
 
 class Schema:
-    """Columns and batch elements. Each leaf of a dict observation is a column of its own."""
+    """Columns and batch elements.
 
-    def __init__(
-        self, elements: Sequence[ReplayElement], stack_size: Any, channels_first: bool
-    ) -> None:
-        names = [element[0] for element in elements]
-        observation = elements[names.index("observation")]
-        self.leaves = _leaves(observation[1], observation[2], stack_size)
-        self.nested = bool(self.leaves[0].path)
+    Args:
+        observation: A nest of `Spec`s.
+        values: A nest of `Spec`s for "action", "reward", and each further value of a step.
+    """
+
+    def __init__(self, observation: Any, values: Mapping[str, Any], stacking: Stacking) -> None:
+        one_of("padding", stacking.padding, ("zero", "repeat"))
+        if stacking.stacked and stacking.padding == "repeat":
+            warnings.warn("padding has no effect: stacks arrive with their own.", stacklevel=3)
+        self.stacking = stacking
+        self.specs = {"observation": observation, **values}
+        self.leaves = _leaves(observation, stacking)
         self.stack_size = max(leaf.stack or 1 for leaf in self.leaves)
-        self.fields = [leaf.field for leaf in self.leaves]
-        self.fields += [make_field(*element) for element in elements if element is not observation]
-        self._check(names + [leaf.field.name for leaf in self.leaves if leaf.path])
-        self.extras = [name for name in names if name not in _BUILT_IN]
-        self.recipe = Recipe(
-            self._elements(),
-            (("reward", "reward"),),
-            self.field("terminal").dtype,
-            bool(channels_first),
+        self.values = [field for name in values for _, field in _fields(name, values[name])]
+        self.fields = [leaf.frame for leaf in self.leaves] + self.values
+        self.stored = {field.name: field for field in self.fields}
+        if len(self.stored) < len(self.fields):
+            names = [field.name for field in self.fields]
+            twice = max(names, key=names.count)
+            raise ValueError(f"Two stored elements are named {twice!r}. Rename one.")
+        self.recipe = self._recipe()
+        states = {"state": observation, "next_state": observation}
+        nested = {name: tree for name, tree in (states | dict(values)).items() if _is_nested(tree)}
+        self._nests = {name: names_of(name, tree) for name, tree in nested.items()}
+        self.nested = bool(nested)
+
+    def _recipe(self) -> Recipe:
+        copied = (
+            Element(field.name, field.name) for field in self.values if field.name != "reward"
+        )
+        return Recipe(
+            (*self.states(), *copied),
+            sums=(("reward", "reward"),),
+            terminal_dtype=np.dtype(np.bool_),
+            stack_first=self.stacking.first,
+            repeat_first=self.stacking.padding == "repeat" and self.stack_size > 1,
         )
 
-    def field(self, name: str) -> Field:
-        return next(field for field in self.fields if field.name == name)
+    def states(self) -> list[Element]:
+        """The elements of `state` and `next_state`."""
+        both = (("state", FIRST), ("next_state", AFTER))
+        return [leaf.element(name, at) for name, at in both for leaf in self.leaves]
 
-    def assemble(self, arrays: Arrays) -> dict[str, Any]:
-        """A batch with its observation leaves put back into dicts."""
-        if not self.nested:
-            return arrays
+    def parts(self) -> list[Part]:
+        """The observation's arrays as they arrive, for a `TransitionWriter`."""
+        return [
+            Part(leaf.given, leaf.stack, self.recipe.width_of(leaf.element("", FIRST), leaf.frame))
+            if self.stacking.stacked and leaf.stack
+            else Part(leaf.given, 1, leaf.given.nbytes)
+            for leaf in self.leaves
+        ]
+
+    def assemble(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        """A batch, with the arrays of each nest put back together."""
         rest = dict(arrays)
-        states = {
-            name: nest.from_paths(
-                (leaf.path, rest.pop(dotted(name, leaf.path))) for leaf in self.leaves
-            )
-            for name in ("state", "next_state")
-        }
-        return states | rest
+        nests = {name: nest.map_structure(rest.pop, names) for name, names in self._nests.items()}
+        return nests | rest
 
-    def state_shape(self, *leading: int) -> Any:
-        """The shape of a state, or a dict of shapes."""
-        shapes = (self.recipe.shape_of(leaf.field, leaf.stack) for leaf in self.leaves)
-        return nest.from_paths(
-            (leaf.path, leading + shape) for leaf, shape in zip(self.leaves, shapes, strict=True)
-        )
+    def batch_specs(
+        self, leading: tuple[int, ...], prioritized: bool, index: Any
+    ) -> dict[str, Any]:
+        """A batch with a `Spec` in the place of each array. `index` is the dtype of a slot."""
+        fields = self.recipe.worked_out(self.stored, leading, prioritized, index)
+        fields += self.recipe.copied(self.stored, leading)
+        return self.assemble({name: Spec(shape, dtype) for name, shape, dtype in fields})
 
-    def state_dtype(self) -> Any:
-        return nest.from_paths((leaf.path, leaf.field.dtype.type) for leaf in self.leaves)
-
-    def _elements(self) -> tuple[Element, ...]:
-        return (
-            *(
-                Element(dotted(name, leaf.path), leaf.field.name, at, leaf.stack)
-                for name, at in (("state", FIRST), ("next_state", AFTER))
-                for leaf in self.leaves
-            ),
-            Element("action", "action"),
-            Element("next_action", "action", AFTER),
-            Element("next_reward", "reward", AFTER),
-            *(Element(name, name) for name in self.extras),
-        )
-
-    def _check(self, names: list[str]) -> None:
-        for name in names:
-            if not isinstance(name, str) or not name:
-                raise TypeError(f"The name of a stored element must be a string, got {name!r}.")
-            if names.count(name) > 1:
-                raise ValueError(f"Two stored elements are named {name!r}. Rename one.")
-        for name in ("reward", "terminal"):
-            if self.field(name).dtype.kind in "SUMm":
-                raise TypeError(f"{name}_dtype must be numeric, got {self.field(name).dtype}.")
+    def newest_states(self, arrays: Arrays) -> list[np.ndarray]:
+        """A batch's states as the observations that were added: stacks, or else newest frames."""
+        states = [arrays[dotted("state", leaf.path)] for leaf in self.leaves]
+        if self.stacking.stacked:
+            return states
+        axis = 1 if self.stacking.first else -1
+        pairs = zip(self.leaves, states, strict=True)
+        return [state.take(-1, axis) if leaf.stack else state for leaf, state in pairs]
 
 
-_BUILT_IN = ("observation", "action", "reward", "terminal")
-
-
-def _leaves(shape: Any, dtype: Any, stack_size: Any) -> list[Leaf]:
+def specs_of(shape: Any, dtype: Any) -> Any:
+    """A nest of `Spec`s, from a shape and a dtype, or from dicts of them."""
     shapes = dict(nest.paths(shape))
     if not shapes or not all(isinstance(key, str) for path in shapes for key in path):
         raise ValueError(f"A dict observation needs fields named by strings, got {shape!r}.")
-    for setting, tree in (("observation_dtype", dtype), ("stack_size", stack_size)):
-        for path, _ in nest.paths(tree):
-            if not any(known[: len(path)] == path for known in shapes):
-                raise ValueError(f"{setting} names {'.'.join(path)!r}, which is not in {shape}.")
+    dtypes = _for_each_leaf("observation_dtype", dict(nest.paths(dtype)), list(shapes), None)
+    specs = []
+    for (path, leaf_shape), leaf_dtype in zip(shapes.items(), dtypes, strict=True):
+        if leaf_dtype is None and isinstance(dtype, Mapping):
+            raise ValueError(f"observation_dtype lacks a dtype for {dotted('observation', path)}.")
+        specs.append((path, Spec(leaf_shape, leaf_dtype)))
+    return nest.from_paths(specs)
+
+
+def names_of(name: str, specs: Any) -> Any:
+    """A nest with the name of each array in the place of its `Spec`."""
+    return nest.pack(specs, (dotted(name, path) for path, _ in nest.with_paths(specs)))
+
+
+def _is_nested(specs: Any) -> bool:
+    return not isinstance(specs, Spec)
+
+
+def _fields(name: str, specs: Any) -> list[tuple[nest.Path, Field]]:
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"The name of a stored element must be a string, got {name!r}.")
+    leaves = nest.with_paths(specs)
+    if not leaves:
+        raise ValueError(f"{name} must hold at least one array, got {specs!r}.")
+    return [(path, make_field(dotted(name, path), s.shape, s.dtype)) for path, s in leaves]
+
+
+def _leaves(observation: Any, stacking: Stacking) -> list[Leaf]:
+    fields = _fields("observation", observation)
+    sizes = _for_each_leaf(
+        "stack_size", dict(nest.with_paths(stacking.size)), list(dict(fields)), 1
+    )
     leaves = []
-    for path, leaf_shape in shapes.items():
-        name = dotted("observation", path)
-        if (leaf_dtype := _setting(dtype, path)) is None and isinstance(dtype, Mapping):
-            raise ValueError(f"observation_dtype lacks a dtype for {name}.")
-        stack = whole_number("stack_size", _setting(stack_size, path, default=1))
-        field = make_field(name, leaf_shape, leaf_dtype)
-        leaves.append(Leaf(path, field, None if path and stack == 1 else stack))
+    for (path, field), size in zip(fields, sizes, strict=True):
+        stack = whole_number("stack_size", size)
+        if stack == 1 and (stacking.stacked or not stacking.keeps_unit_axis):
+            leaves.append(Leaf(path, field, field, None))
+        elif stacking.stacked:
+            leaves.append(_leaf_of_stacks(path, field, stack, stacking.first))
+        else:
+            leaves.append(Leaf(path, field, field, stack))
     return leaves
 
 
-def _setting(tree: Any, path: nest.Path, default: Any = None) -> Any:
-    """A setting for one leaf: a value given for a whole branch holds for all that is below it."""
-    for key in path:
-        if isinstance(tree, Mapping):
-            tree = tree.get(key, default)
-    return tree
+def _leaf_of_stacks(path: nest.Path, given: Field, stack: int, first: bool) -> Leaf:
+    """For example, `[4, 84, 84]` is 4 frames `[84, 84]`, and `[12, 84, 84]` 4 of `[3, 84, 84]`."""
+    axis = 0 if first else -1
+    shape = list(given.shape)
+    if not shape or shape[axis] % stack:
+        raise ValueError(
+            f"With stacked=True, {given.name} must be {stack} frames joined along its "
+            f"{'first' if first else 'last'} axis, but its shape is {given.shape}."
+        )
+    shape[axis] //= stack
+    joined = shape[axis] != 1
+    if not joined:
+        del shape[axis]
+    return Leaf(path, given, given._replace(shape=tuple(shape)), stack, joined)
+
+
+def _for_each_leaf(
+    name: str, given: dict[nest.Path, Any], paths: list[nest.Path], default: Any
+) -> list[Any]:
+    """A setting for each of an observation's paths. One for a branch holds for all below it."""
+    for prefix in given:
+        if not any(path[: len(prefix)] == prefix for path in paths):
+            known = ", ".join(dotted("observation", path) for path in paths)
+            raise ValueError(
+                f"{name} names {'.'.join(map(str, prefix))!r}, which is not in {known}."
+            )
+    return [
+        next((given[prefix] for prefix in given if path[: len(prefix)] == prefix), default)
+        for path in paths
+    ]

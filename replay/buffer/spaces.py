@@ -1,49 +1,91 @@
-"""The shapes and dtypes that a Gymnasium environment's spaces call for."""
+"""Reading Gymnasium's spaces and environments. It is imported only when it is needed."""
 
-from typing import Any, Self
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from replay.buffer.schema import Spec, dotted
+from replay.core.fields import as_array
 from replay.util import nest
 
-
-class FromEnv:
-    """Gives a buffer class its constructor for environments."""
-
-    @classmethod
-    def from_env(cls, env: Any, **options: Any) -> Self:
-        """A buffer for the spaces of a Gymnasium `Env`, or of a `VectorEnv` with a stream each.
-
-        `options` are the constructor's. `stack_size` defaults to 1.
-        """
-        return cls(**({"stack_size": 1} | settings_for(env) | options))
+_SMALLEST_SCREEN = 20
+_USUAL_STACKS = (4, 6, 8, 9, 12, 16)  # Of grey or colour frames; 3 channels are one frame.
 
 
-def settings_for(env: Any) -> dict[str, Any]:
-    """Constructor arguments for a buffer that stores this `Env` or `VectorEnv`."""
-    import gymnasium
+class EnvSpaces(NamedTuple):
+    """The spaces of one environment, and how many of them there are."""
 
-    vector = isinstance(env, gymnasium.vector.VectorEnv)
-    observations = env.single_observation_space if vector else env.observation_space
-    actions = env.single_action_space if vector else env.action_space
-    leaves = [
-        (path, _array_space("observation", space)) for path, space in nest.paths(observations)
-    ]
-    settings = {
-        "observation_shape": nest.from_paths((path, space.shape) for path, space in leaves),
-        "observation_dtype": nest.from_paths((path, space.dtype) for path, space in leaves),
-        "action_shape": _array_space("action", actions).shape,
-        "action_dtype": actions.dtype,
-        "num_streams": env.num_envs if vector else 1,
-    }
-    if isinstance(actions, gymnasium.spaces.Discrete) and actions.start == 0:
-        settings["num_actions"] = int(actions.n)
-    return settings
+    observation: Any
+    action: Any
+    num_streams: int
 
 
-def _array_space(what: str, space: Any) -> Any:
+def specs_for(name: str, space: Any) -> Any:
+    """A nest of `Spec`s, from a space of fixed size or from an example value."""
+    from gymnasium import spaces
+
+    if isinstance(space, Mapping):
+        if not all(isinstance(key, str) for key in space):
+            raise TypeError(f"The keys of {name} must be strings, got {list(space)}.")
+        return {key: specs_for(f"{name}.{key}", part) for key, part in space.items()}
+    if isinstance(space, tuple | spaces.Tuple):
+        return tuple(specs_for(f"{name}.{place}", part) for place, part in enumerate(space))
+    if isinstance(space, Spec):
+        return space
+    if isinstance(space, spaces.Discrete):
+        return Spec((), space.dtype, range(space.start, space.start + space.n))
+    if not isinstance(space, spaces.Space):
+        example = as_array(name, space)
+        return Spec(example.shape, example.dtype)
     if space.shape is None or space.dtype is None:
-        allowed = "arrays or dicts of arrays" if what == "observation" else "arrays"
-        raise TypeError(
-            f"{what.capitalize()}s must be {allowed}, but this {what} space is {space}. "
-            "Flatten it with a Gymnasium wrapper first."
-        )
-    return space
+        raise unsupported(name, space, "of fixed size")
+    return Spec(space.shape, space.dtype)
+
+
+def unsupported(name: str, space: Any, needed: str) -> TypeError:
+    """The error for a space that cannot be stored, with a way to make one that can."""
+    wrapper = "TransformAction" if name.startswith("action") else "TransformObservation"
+    return TypeError(
+        f"The space of {name} must be {needed}, but it is {space}. Map it to a Box with "
+        f"gymnasium.wrappers.{wrapper}(env, function, box)."
+    )
+
+
+def spaces_of(env: Any) -> EnvSpaces:
+    """The spaces of an `Env`, or those of each environment in a `VectorEnv`."""
+    if hasattr(env, "single_observation_space"):
+        return EnvSpaces(env.single_observation_space, env.single_action_space, env.num_envs)
+    # Stable-Baselines3's vector environments have the single spaces under these names.
+    return EnvSpaces(env.observation_space, env.action_space, getattr(env, "num_envs", 1))
+
+
+def warn_if_stacked(env: Any, observation: Any, remedy: str) -> None:
+    """Warns if an environment's observations, whose `Spec`s these are, seem to be stacks."""
+    for path, spec in nest.with_paths(observation):
+        if _has_stacking_wrapper(env) or _is_like_stacked_screens(spec):
+            warnings.warn(
+                f"{dotted('observation', path)} has shape {spec.shape}, and looks like a stack of "
+                f"frames. Each frame would be stored several times: pass {remedy}. If it is no "
+                "stack, pass stacked=False.",
+                stacklevel=3,
+            )
+            return
+
+
+def _has_stacking_wrapper(env: Any) -> bool:
+    while env is not None:
+        if "FrameStack" in type(env).__name__:
+            return True
+        inner = vars(env) if hasattr(env, "__dict__") else {}
+        env = inner.get("env") or inner.get("venv") or next(iter(inner.get("envs", ())), None)
+    return False
+
+
+def _is_like_stacked_screens(spec: Spec) -> bool:
+    if len(spec.shape) not in (3, 4) or np.sort(spec.shape)[-2] < _SMALLEST_SCREEN:
+        return False
+    if len(spec.shape) == 4:
+        return min(spec.shape) > 1
+    return min(spec.shape) in _USUAL_STACKS and min(spec.shape) != spec.shape[1]

@@ -3,30 +3,37 @@
 import bisect
 import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from replay.checkpoint import names, npy
+from replay.checkpoint.dopamine_flags import rebuild_flags
 from replay.checkpoint.errors import CheckpointMismatchError, damaged, reading
 from replay.checkpoint.files import Blocks, File
 from replay.checkpoint.saved import Dopamines, Ours
-from replay.compat.padding import rebuild_flags
 from replay.core.engine import Engine
 from replay.core.fields import Field, convert
 from replay.core.ring import Span, resize, written_slots
+from replay.util.checks import one_of
 
 
 class RowShapeError(CheckpointMismatchError):
     """The one mismatch that a lenient `load` lets through."""
 
 
-class Load:
+class CheckedLoad:
     """A checkpoint that has been found whole and fitting. Building it changes nothing."""
 
-    def __init__(self, saved: Ours | Dopamines, engine: Engine, strict: bool) -> None:
-        self._saved, self._engine, self._strict = saved, engine, strict
+    def __init__(
+        self, saved: Ours | Dopamines, engine: Engine, strict: bool, keep: str = "newest"
+    ) -> None:
+        one_of("keep", keep, ("newest", "oldest"))
+        self._saved = saved
+        self._engine = engine
+        self._strict = strict
+        self._keeps_oldest = keep == "oldest"
         self._warnings: list[str] = []
         ring = engine.ring
         for field in ring.fields.values():
@@ -34,7 +41,8 @@ class Load:
         self._layout = layout = saved.layout()
         self._check_layout()
         self._columns = {name: saved.column(names.column(name), layout) for name in ring.fields}
-        self._counts, spans = resize(layout.counts, layout.stream_capacity, ring.stream_capacity)
+        sizes = layout.stream_capacity, ring.stream_capacity
+        self._counts, self._lowered_by, spans = resize(layout.counts, *sizes, self._keeps_oldest)
         self._spans = sorted(spans)
         self._sources = [range(span.source, span.source + span.length) for span in self._spans]
         if isinstance(saved, Ours):
@@ -51,14 +59,17 @@ class Load:
                 f"{file.path} has rows of shape {header.shape[1:]}, but the buffer's "
                 f"{field.name} has shape {field.shape}."
             )
-        if header.dtype != npy.on_disk(field.dtype):
-            message = f"{file.path} holds {header.dtype}, but the buffer stores {field.dtype}."
+        held = self._saved.field(field.name).dtype
+        if held not in (field.dtype, npy.on_disk(field.dtype)):
+            message = f"{file.path} holds {held}, but the buffer stores {field.dtype}."
             if isinstance(self._saved, Ours):
                 raise CheckpointMismatchError(message)
             self._tolerate(message, "The values are converted.")
 
     def _check_layout(self) -> None:
-        layout, ring, padding = self._layout, self._engine.ring, self._engine.padding
+        layout = self._layout
+        ring = self._engine.ring
+        padding = self._engine.padding
         where = f"Checkpoint {self._saved.suffix} in {self._saved.folder.location}"
         if len(layout.counts) != ring.num_streams:
             raise CheckpointMismatchError(
@@ -71,7 +82,8 @@ class Load:
                 "Its padding rows stay as they are.",
             )
         held = np.minimum(layout.counts, layout.stream_capacity)
-        if dropped := int(np.maximum(held - ring.stream_capacity, 0).sum()):
+        self._dropped = np.maximum(held - ring.stream_capacity, 0)
+        if (dropped := self._dropped.sum()) and not self._keeps_oldest:
             self._warnings.append(
                 f"{where} holds {held.sum():,} rows, more than fit in the buffer. "
                 f"The oldest {dropped:,} are dropped."
@@ -86,11 +98,9 @@ class Load:
         for item in saved.items:
             saved.file(item).verify()
         self._flags = self._scalar_column(names.FLAGS, np.uint8)
-        priorities = self._engine.sampler.priorities
+        priorities = self._engine.priorities
         with reading(saved.manifest_path):
-            copy.deepcopy(self._engine.sampler.generator).bit_generator.state = saved.state[
-                "generator"
-            ]
+            copy.copy(self._engine.randomness.bits).state = saved.state["generator"]  # A trial.
         if priorities is not None:
             file = self._scalar_column(names.PRIORITIES, np.float64)
             self._priorities: Iterable[tuple[int, np.ndarray]] = file.blocks(self._sources)
@@ -112,13 +122,13 @@ class Load:
                 except ValueError as error:
                     raise CheckpointMismatchError(f"{file.path} does not fit: {error}") from None
         self._cuts = saved.cuts(self._layout.capacity)
-        if self._engine.sampler.priorities is not None:
+        if self._engine.priorities is not None:
             leaves, largest = saved.priorities(self._layout.capacity)
             self._priorities = [(0, leaves)]
             self._check_priorities(self._priorities, largest)
 
     def _check_priorities(self, blocks: Iterable[tuple[int, np.ndarray]], largest: Any) -> None:
-        priorities = self._engine.sampler.priorities
+        priorities = self._engine.priorities
         assert priorities is not None
         with reading(self._saved.path(names.PRIORITIES)):
             self._largest_priority = priorities.check(largest)
@@ -144,39 +154,44 @@ class Load:
             same = rows.dtype == npy.on_disk(field.dtype)
             yield slot, rows.view(field.dtype) if same else convert(field, rows, rows.shape[:1])
 
-    def apply(self) -> None:
-        """Replaces the engine's content. The caller holds its lock."""
-        engine, ring = self._engine, self._engine.ring
-        engine.prepare_to_edit()
+    def apply(self, then: Callable[[], None] = lambda: None) -> None:
+        """Replaces the engine's content, and calls `then`. The caller holds its lock.
+
+        Should a file vanish or the user interrupt meanwhile, the buffer is empty, not mixed.
+        """
+        ring = self._engine.ring
         stale = zip(written_slots(self._counts, ring.stream_capacity), ring.written(), strict=True)
         unused = [slice(new.stop, old.stop) for new, old in stale if old.stop > new.stop]
-        # Should a file vanish or the user interrupt from here on, the buffer is empty, not mixed.
-        engine.forget()
-        for name, column in ring.columns.items():
-            for slots in unused:
-                column.rows[slots] = np.zeros((), ring.fields[name].dtype)
-            _fill(column.rows, self._blocks(name))
+        self._engine.clear()
         try:
+            for name, column in ring.columns.items():
+                for slots in unused:
+                    column.rows[slots] = np.zeros((), ring.fields[name].dtype)
+                _fill(column.rows, self._blocks(name))
             self._apply_bookkeeping()
+            then()
         except BaseException:
-            engine.forget()
+            self._engine.clear()
             raise
 
     def _apply_bookkeeping(self) -> None:
-        engine, saved, layout = self._engine, self._saved, self._layout
+        engine = self._engine
         engine.ring.counts[:] = self._counts
-        engine.ring.key_offsets[:] = layout.key_offsets + layout.counts - self._counts
-        if (priorities := engine.sampler.priorities) is not None:
-            _fill(priorities.raw, self._pieces(self._priorities))
-            priorities.rebuild()
-            priorities.largest_seen = self._largest_priority
-        if isinstance(saved, Ours):
-            _fill(engine.episodes.flags, self._pieces(self._flags.blocks(self._sources)))
-            engine.episodes.recount()
-            engine.sampler.generator.bit_generator.state = saved.state["generator"]
+        engine.ring.key_offsets[:] = self._layout.key_offsets + self._lowered_by
+        if engine.priorities is not None:
+            _fill(engine.priorities.raw, self._pieces(self._priorities))
+            engine.priorities.rebuild()
+            engine.priorities.largest_seen = self._largest_priority
+        if isinstance(self._saved, Ours):
+            for slot, flags in self._pieces(self._flags.blocks(self._sources)):
+                engine.episodes.assign(np.arange(slot, slot + len(flags)), flags)
+            engine.randomness.bits.state = self._saved.state["generator"]
         else:
-            padding = engine.padding if layout.padding is None else layout.padding
+            padding = engine.padding if self._layout.padding is None else self._layout.padding
             rebuild_flags(engine, _moved(self._cuts, self._spans), padding)
+        if self._keeps_oldest:  # The rows that followed are gone, so no episode goes on.
+            for stream in np.flatnonzero(self._dropped).tolist():
+                engine.episodes.cut(stream)
 
 
 def _fill(target: Any, pieces: Blocks) -> None:

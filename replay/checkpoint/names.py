@@ -2,6 +2,7 @@
 
 import re
 import urllib.parse
+import zlib
 
 STORE_FILENAME_PREFIX = "$store$_"
 ADD_COUNT, INVALID_RANGE = "add_count", "invalid_range"
@@ -10,6 +11,7 @@ DOPAMINE_ITEMS = (ADD_COUNT, INVALID_RANGE, EPISODE_ENDS, PRIORITIES)
 # Ours alone. Their files do not end in "gz", because batch_rl counts those that do.
 FLAGS, STATE = "$flags$", "$state$"
 
+_LONGEST_NAME = 255  # Bytes, on the usual file systems.
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]')
 _FILE = re.compile(r"(?P<item>.+)_ckpt\.(?P<suffix>.+)\.(?P<ending>gz|bin|json)")
 _TEMPORARY = re.compile(r"\.saving-[0-9a-f]{16}-.+\.part")
@@ -22,7 +24,12 @@ def column(name: str) -> str:
 def file_of(item: str, suffix: str) -> str:
     if item in (FLAGS, STATE):
         return f"{item.strip('$')}_ckpt.{suffix}.bin"
-    return f"{_UNSAFE.sub(lambda match: urllib.parse.quote(match[0], ''), item)}_ckpt.{suffix}.gz"
+    stem = _UNSAFE.sub(lambda match: urllib.parse.quote(match[0], ""), item).encode()
+    ending = f"_ckpt.{suffix}.gz"
+    room = _LONGEST_NAME - len(temporary("0" * 16, ending).encode())
+    if len(stem) > room:  # The manifest has the whole item, so a start and a checksum will do.
+        stem = b"%s~%08x" % (stem[: room - 9], zlib.crc32(stem))
+    return stem.decode(errors="ignore") + ending
 
 
 def manifest(suffix: str) -> str:

@@ -11,7 +11,7 @@ import math
 import pathlib
 import pickle
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -220,9 +220,13 @@ def dumps(value: Any) -> bytes:
     return data
 
 
-def dump_set(numbers: np.ndarray) -> bytes:
-    """The pickle of a set of ints, written without making a Python object for each."""
-    records = np.empty(len(numbers), [("opcode", "S1"), ("size", "u1"), ("value", "<i8")])
-    records["opcode"], records["size"], records["value"] = pickle.LONG1, 8, numbers
-    start = pickle.PROTO + b"\x04" + pickle.EMPTY_SET + pickle.MARK
-    return start + records.tobytes() + pickle.ADDITEMS + pickle.STOP
+def dump_set(blocks: Iterable[np.ndarray]) -> Iterator[bytes]:
+    """The pickle of a set of ints, in pieces, without making a Python object for each."""
+    yield pickle.PROTO + b"\x04" + pickle.EMPTY_SET
+    for numbers in blocks:
+        records = np.empty(len(numbers), [("opcode", "S1"), ("size", "u1"), ("value", "<i8")])
+        records["opcode"] = pickle.LONG1
+        records["size"] = 8
+        records["value"] = numbers
+        yield pickle.MARK + records.tobytes() + pickle.ADDITEMS
+    yield pickle.STOP

@@ -11,9 +11,13 @@ import numpy as np
 from replay.checkpoint import manifest, members, names, npy, pickles, trees
 from replay.checkpoint.errors import CheckpointMismatchError, damaged, missing, reading
 from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES, File, ListedFile, PlainFile
+from replay.core.fields import Field
 from replay.util.folders import Folder, Location, open_folder
+from replay.util.trees import dtype_named
 
+# The `kind` of a checkpoint of single rows, as Dopamine's are, and of one of whole transitions.
 MAIN = "main"
+TRANSITIONS = "transition"
 _MAX_COUNT = 2**53
 _PICKLE_BYTES_PER_ROW = 160  # Python 2 wrote a sum tree's floats as escaped text.
 
@@ -54,11 +58,12 @@ class Saved(abc.ABC):
         """The front door that wrote it."""
         return self.settings.get("kind", MAIN)
 
-    def require_kind(self, kind: str) -> None:
-        if self.kind != kind:
+    def require_kind(self, *kinds: str) -> None:
+        """Raises unless one of these front doors wrote it."""
+        if self.kind not in kinds:
             raise CheckpointMismatchError(
                 f"Checkpoint {self.suffix} in {self.folder.location} is of a {self.kind} buffer, "
-                f"not of a {kind} one."
+                f"not of a {kinds[0]} one. Load it with the class that saved it."
             )
 
     @abc.abstractmethod
@@ -74,6 +79,18 @@ class Saved(abc.ABC):
         if (rows := file.column_header().shape[0]) != layout.capacity:
             raise damaged(file.path, f"it has {rows} rows, and other files have {layout.capacity}")
         return file
+
+    def field(self, name: str) -> Field:
+        """A column's rows. The manifest names the dtypes that npy cannot, such as bfloat16."""
+        file = self.file(names.column(name))
+        header = file.column_header()
+        with reading(file.path):
+            dtype = header.dtype
+            if name in self.settings.get("dtypes", ()):
+                dtype = dtype_named(self.settings["dtypes"][name])
+            if npy.on_disk(dtype) != header.dtype:
+                raise ValueError(f"it does not hold {dtype}")
+        return Field(name, header.shape[1:], dtype)
 
     def attribute(self, item: str, like: Any = None) -> Any:
         """An array, or a pickled value that may hold objects of the class of `like`."""
@@ -191,7 +208,7 @@ class Dopamines(Saved):
         return pickles.loads(bytes(self.file(item).read(limit)))
 
 
-def open_checkpoint(directory: Location, suffix: int | str) -> Ours | Dopamines:
+def open_checkpoint(directory: Location | Folder, suffix: int | str) -> Ours | Dopamines:
     """Files that carry our mark need their manifest; a set with no mark at all is Dopamine's."""
     folder, suffix = open_folder(directory), names.check_suffix(suffix)
     present = folder.names()
@@ -204,7 +221,7 @@ def open_checkpoint(directory: Location, suffix: int | str) -> Ours | Dopamines:
     return Dopamines(folder, suffix, present)
 
 
-def open_of_kind(directory: Location, suffix: int | str, kind: str) -> Ours:
+def open_of_kind(directory: Location | Folder, suffix: int | str, kind: str) -> Ours:
     """A checkpoint that the front door named `kind` wrote."""
     saved = open_checkpoint(directory, suffix)
     if not saved.items:

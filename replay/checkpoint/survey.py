@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from replay.checkpoint import names
+from replay.checkpoint.dopamine_flags import derive_flags, end_flags
 from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError, reading
 from replay.checkpoint.files import MAX_ITEM_BYTES, File
-from replay.checkpoint.saved import MAIN, Dopamines, Layout, Ours, open_checkpoint
-from replay.compat.padding import derive_flags, end_flags
-from replay.core.episodes import FINAL, START, STEP, TERMINAL
+from replay.checkpoint.saved import MAIN, TRANSITIONS, Dopamines, Layout, Ours, open_checkpoint
+from replay.core.episodes import FINAL, OPEN, START, STEP, TERMINAL
 from replay.core.priorities import Priorities
 from replay.core.ring import slots_in_order, written_slots
 from replay.util.folders import Location
@@ -73,18 +73,20 @@ def describe(directory: Location, suffix: int | str) -> dict[str, Any]:
         item = names.column("reward")
         rewards = _per_row(saved, item, layout, lambda rows: rows.real.sum(1, float))
         returns = np.concatenate([_returns(flags, rewards[slots]) for slots, flags in streams])
-    padded = layout.padding is not None and saved.kind == MAIN
+    stack_size = None if layout.padding is None or saved.kind != MAIN else layout.padding + 1
+    if saved.kind == TRANSITIONS:
+        stack_size = max(saved.settings["stack_sizes"].values())
     summary = {f.__name__: float(f(returns)) for f in (np.mean, np.min, np.max) if len(returns)}
     return {
         "suffix": saved.suffix,
         "format": saved.format,
         "fields": {
-            name: {"shape": list(file.header.shape[1:]), "dtype": str(file.header.dtype)}
+            name: {"shape": list(file.header.shape[1:]), "dtype": str(saved.field(name).dtype)}
             for name, file in columns.items()
         },
         "capacity": layout.capacity,
         "num_streams": len(layout.counts),
-        "stack_size": (layout.padding or 0) + 1 if padded else None,
+        "stack_size": stack_size,
         "prioritized": names.PRIORITIES in saved.items or saved.settings.get("prioritized", False),
         "rows": sum(len(slots) for slots, _ in streams),
         "steps": sum(int(np.count_nonzero(flags & STEP)) for _, flags in streams),
@@ -132,7 +134,8 @@ def _streams(saved: Ours | Dopamines, layout: Layout) -> list[tuple[np.ndarray, 
 def _ends(flags: np.ndarray) -> np.ndarray:
     """One row of each ended episode: a final row that follows a terminal step is not counted."""
     after_terminal = np.append(False, flags[:-1] & TERMINAL != 0)[: len(flags)]
-    return (flags & (TERMINAL | FINAL) != 0) & ~(after_terminal & (flags == FINAL))
+    ended = (flags & (TERMINAL | FINAL) != 0) & (flags & OPEN == 0)
+    return ended & ~(after_terminal & (flags == FINAL))
 
 
 def _returns(flags: np.ndarray, rewards: np.ndarray) -> np.ndarray:

@@ -3,29 +3,29 @@
 import functools
 import itertools
 import math
-import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from replay.checkpoint import members, names, npy, trees
+from replay.checkpoint import members, names, npy, pickles, trees
 from replay.checkpoint.commit import Transaction
 from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES
 from replay.checkpoint.manifest import Manifest, Member
 from replay.core.engine import Engine
 from replay.core.ring import overlaps
-from replay.util.folders import Folder
+from replay.util.folders import Folder, open_folder
+from replay.util.paths import Location
 
 Parts = Iterable[tuple[bytes, Member]]
 
 
 def encode_attribute(name: str, value: Any) -> bytes:
     """Dopamine's rule: an array is stored as npy, and all else as a pickle."""
-    is_array = isinstance(value, np.ndarray)
+    is_array = isinstance(value, np.ndarray) and npy.on_disk(value.dtype) == value.dtype
     try:
-        data = npy.encode(value) if is_array else pickle.dumps(value, protocol=4)
-    except (TypeError, AttributeError, pickle.PicklingError) as error:
+        data = npy.encode(value) if is_array else pickles.dumps(value)
+    except TypeError as error:
         raise TypeError(
             f"The buffer's attribute {name!r} cannot be saved: {error}. "
             "Attributes whose names start with an underscore are not saved."
@@ -35,28 +35,41 @@ def encode_attribute(name: str, value: Any) -> bytes:
 
 
 def save(
-    folder: Folder,
-    suffix: str,
+    directory: Location | Folder,
+    suffix: int | str,
     engine: Engine,
-    *,
     settings: dict[str, Any],
-    state: dict[str, Any],
-    items: dict[str, bytes],
-    level: int,
-    retires: str | None,
+    state: dict[str, Any] | None = None,
+    *,
+    items: Mapping[str, Iterable[bytes]] | None = None,
+    level: int = 1,
+    retires: str | None = None,
+    version: int = 1,
 ) -> None:
-    """Saves `engine`, whose lock the caller holds.
+    """Saves `engine`, whose lock the caller holds. Every front door saves through this.
 
-    `settings` (JSON), `state` (a tree with arrays) and `items` (a file each) are the front door's.
+    Args:
+        settings: The front door's, as JSON values.
+        state: Its own state, as a tree that may hold arrays.
+        items: Its further files, each in pieces.
+        retires: The suffix of a checkpoint to delete, once this one is whole.
+        version: The lowest version of the format that can describe the files.
     """
-    ring, priorities, records = engine.ring, engine.sampler.priorities, list[bytes]()
+    folder = open_folder(directory)
+    suffix = names.check_suffix(suffix)
+    ring = engine.ring
+    priorities = engine.priorities
+    engine.before_reading()
     settings = settings | {"num_streams": ring.num_streams, "padding": engine.padding}
-    state = state | {
+    if lost := {n: f.dtype.name for n, f in ring.fields.items() if npy.on_disk(f.dtype) != f.dtype}:
+        settings["dtypes"] = lost
+    state = (state or {}) | {
         "counts": ring.counts.tolist(),
         "key_offsets": ring.key_offsets.tolist(),
-        "generator": engine.sampler.generator.bit_generator.state,
+        "generator": engine.randomness.bits.state,
         "largest_priority": priorities.largest_seen if priorities else None,
     }
+    records: list[bytes] = []
     tree = trees.encode(state, records)
     _check_size("staged batches", sum(map(len, records)), MAX_ITEM_BYTES)
     columns = {names.column(name): column.rows for name, column in ring.columns.items()}
@@ -65,16 +78,17 @@ def save(
         columns[names.PRIORITIES] = priorities.raw
 
     with Transaction(folder, suffix) as transaction:
-        save_id, listed = transaction.save_id, {}
+        save_id = transaction.save_id
         files = {
             item: _column_parts(rows, ring.capacity, ring.written(), save_id, level)
             for item, rows in columns.items()
         }
-        files |= {item: _blob_parts([data], save_id, level) for item, data in items.items()}
+        files |= {
+            item: _blob_parts(pieces, save_id, level) for item, pieces in (items or {}).items()
+        }
         files[names.STATE] = _blob_parts(records, save_id, level)
-        for item, parts in files.items():
-            listed[item] = _write(transaction, item, parts)
-        transaction.commit(Manifest(save_id, settings, tree, listed, retires))
+        listed = {item: _write(transaction, item, parts) for item, parts in files.items()}
+        transaction.commit(Manifest(save_id, settings, tree, listed, retires, version))
 
 
 def _check_size(name: str, size: int, limit: int) -> None:
@@ -91,7 +105,7 @@ def _write(transaction: Transaction, item: str, parts: Parts) -> list[Member]:
     return listed
 
 
-def _blob_parts(blobs: list[bytes], save_id: str, level: int) -> Iterator[tuple[bytes, Member]]:
+def _blob_parts(blobs: Iterable[bytes], save_id: str, level: int) -> Iterator[tuple[bytes, Member]]:
     yield members.marked(b"", save_id)
     for blob in blobs:
         for start in range(0, len(blob), members.RAW_BYTES):

@@ -5,35 +5,52 @@ from typing import Any
 
 import numpy as np
 
-from replay.buffer.intake import Row
+from replay.compat.intake import Row
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL, STEP
+from replay.util.interrupts import see_through
 
 
 class HeldEpisodes(threading.local):
     """Each thread's unfinished episodes, by stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.rows: dict[int, list[Row]] = {}
+        self._engine = engine
 
-    def add(self, engine: Engine, stream: int, values: Any, flags: int, priority: float) -> None:
+    def is_open(self, stream: int) -> bool:
+        """Whether the calling thread holds rows for this stream."""
+        return bool(self.rows.get(stream))
+
+    def add(self, stream: int, values: Any, flags: int, priority: float) -> None:
         """Holds a row back, and writes the whole episode once a row ends it."""
-        fields = engine.ring.fields.values()
+        fields = self._engine.ring.fields.values()
         copies = [np.array(value, field.dtype) for field, value in zip(fields, values, strict=True)]
+        held = self.rows.setdefault(stream, [])
         if flags == STEP:
-            self.rows.setdefault(stream, []).append((copies, flags, priority))
-            return
-        with engine.lock:
-            engine.require_room(
-                stream, engine.rows_needed(stream, len(self.rows.get(stream, ())) + 1)
-            )
-            for held in (*self.rows.pop(stream, ()), (copies, flags, priority)):
-                engine.add(stream, *held)
+            held.append((copies, flags, priority))
+        else:
+            self._write(stream, [*held, (copies, flags, priority)])
 
-    def cut(self, engine: Engine, stream: int) -> None:
+    def cut(self, stream: int) -> None:
         """Writes the episode with its last row as the final one."""
-        values, _, priority = self.rows[stream].pop()
-        self.add(engine, stream, values, FINAL, priority)
+        *earlier, (values, _, priority) = self.rows[stream]
+        self._write(stream, [*earlier, (values, FINAL, priority)])
+
+    def _write(self, stream: int, rows: list[Row]) -> None:
+        engine = self._engine
+        values, flags, priorities = zip(*rows, strict=True)
+        columns = list(zip(*values, strict=True))
+
+        def move() -> None:
+            if engine.ring.counts[stream] == count_before:
+                engine.add_run(stream, columns, np.array(flags), priorities)
+            self.rows.pop(stream, None)
+
+        with engine.lock:
+            engine.require_room(stream, engine.rows_needed(stream, len(rows)))
+            count_before = engine.ring.counts[stream]
+            see_through(move)
 
     def snapshot(self) -> tuple[Any, ...]:
         """The calling thread's rows, as columns."""
@@ -44,9 +61,11 @@ class HeldEpisodes(threading.local):
                 np.array([priority for _, _, priority in rows]),
             )
             for stream, rows in self.rows.items()
+            if rows
         )
 
     def restore(self, snapshot: tuple[Any, ...]) -> None:
+        """Gives the calling thread the rows of a snapshot."""
         self.rows = {
             stream: [
                 ([column[step] for column in columns], STEP, priority)
@@ -54,9 +73,3 @@ class HeldEpisodes(threading.local):
             ]
             for stream, columns, priorities in snapshot
         }
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return HeldEpisodes, (), {"rows": self.rows}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.rows = state["rows"]

@@ -1,17 +1,20 @@
-"""Finding out which methods a subclass, or a patch on an instance, has replaced."""
+"""Finding out which methods a subclass, or a patch on a class or an instance, has replaced."""
 
 import inspect
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-# Each group sends one part of the work down a slower path that calls the methods in it.
+# With one of these replaced, each slot that is drawn must be asked about.
 VALIDITY = frozenset({"is_valid_transition", "get_terminal_stack", "cursor", "is_full"})
-CONTENT = frozenset({"get_observation_stack", "get_range", "get_priority"})
-WHOLE_BATCH = frozenset({"sample_transition_batch", "sample", "sample_sequences"})
-_HONOURED = VALIDITY | CONTENT | WHOLE_BATCH
-_HONOURED |= {"add", "_check_add_types", "sample_index_batch", "get_transition_elements"}
-_HONOURED |= {"set_priority", "_return_checkpointable_elements"}
+# With one of these replaced, the draw cannot be split from the copying, as staging would.
+WHOLE_BATCH = frozenset(
+    {"sample", "sample_sequences", "sample_transition_batch", "get_transition_elements"}
+    | {"get_observation_stack", "get_range", "get_priority"}
+)
+_SAMPLING = VALIDITY | WHOLE_BATCH | {"sample_index_batch"}
+HONOURED = _SAMPLING | {"add", "_check_add_types", "set_priority"}
 
 _NEVER_CALLED = (
     *("_add", "_add_transition", "_add_zero_transition", "_check_args_length"),
@@ -19,32 +22,43 @@ _NEVER_CALLED = (
 )
 
 
-class WatchesOverrides:
-    """Keeps `_overridden`: the methods that must be called, because they are not ours."""
-
-    _overridden: frozenset[str] = frozenset()
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._overridden = frozenset(name for name in _HONOURED if _is_foreign(cls, name))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in _HONOURED:
-            self._overridden = self._overridden | {name}
+def is_replaced(buffer: Any, name: str) -> bool:
+    """Whether a method is not this package's own, and so must be called."""
+    if name in vars(buffer):
+        return True
+    method = getattr(type(buffer), name, None)
+    # Not `__module__`, which a decorator copies from the function that it wraps.
+    home = getattr(method, "__globals__", {}).get("__name__", "")
+    return method is not None and not home.startswith("replay.")
 
 
-def _is_foreign(cls: type, name: str) -> bool:
-    owner = next((base for base in cls.__mro__ if name in vars(base)), None)
-    return owner is not None and not vars(owner).get("__module__", "").startswith("replay.")
+class Watch:
+    """Says which methods of sampling are replaced, quickly enough to be asked for every batch."""
+
+    def __init__(self, cls: type) -> None:
+        self._names = [name for name in _SAMPLING if hasattr(cls, name)]
+        self._methods_of = operator.attrgetter(*self._names)
+        self._known: tuple[Any, frozenset[str]] = None, frozenset()
+
+    def replaced(self, buffer: Any) -> frozenset[str]:
+        """The names, which are worked out again whenever the class has other methods."""
+        methods = self._methods_of(type(buffer))
+        if methods != self._known[0]:
+            self._known = methods, frozenset(n for n in self._names if is_replaced(buffer, n))
+        return self._known[1]
+
+    def forget(self) -> None:
+        """Call after a patch on the instance."""
+        self._known = None, frozenset()
 
 
-def warn_of_dead_hooks(cls: type) -> None:
-    hooks = [name for name in _NEVER_CALLED if _is_foreign(cls, name)]
-    if hooks:
+def warn_of_dead_hooks(buffer: Any) -> None:
+    """Warns of overrides of those private methods of Dopamine's that nothing here calls."""
+    if hooks := [name for name in _NEVER_CALLED if is_replaced(buffer, name)]:
         warnings.warn(
-            f"{cls.__name__} defines {', '.join(hooks)}, which Dopamine called but this buffer "
-            "does not. Override a public method, such as add or get_storage_signature, instead.",
+            f"{type(buffer).__name__} defines {', '.join(hooks)}, which Dopamine called but this "
+            "buffer does not. Override a public method, such as add or get_storage_signature, "
+            "instead.",
             stacklevel=2,
         )
 

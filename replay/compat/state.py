@@ -4,174 +4,136 @@ batch_rl assigns `_store[name]` and `add_count`; tensor2tensor reads `_store`. A
 any order, so the flags are rebuilt only when the buffer is next used.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from replay.buffer.base import Buffer
-from replay.compat.padding import rebuild_flags
-from replay.compat.validity import invalid_range
+from replay.checkpoint.dopamine_flags import rebuild_flags
+from replay.compat.validity import invalid_range, strictly_valid
 from replay.compat.views import Store, WatchedSet
+from replay.core.engine import Engine
 from replay.core.episodes import FINAL
-from replay.util import nest
 from replay.util.checks import whole_number
 
+_SLOTS_AT_ONCE = 1 << 18
 
-class DopamineState(Buffer):
-    """Counters, columns and episode ends under Dopamine's names."""
 
-    _misfits: dict[str, np.ndarray]  # Columns of the wrong shape, from a lenient `load`.
-    _cuts: np.ndarray | None = None  # While unsettled: the slots at which episodes end.
-    # Each with the engine's clock at the time; they hold until it moves.
-    _assigned_invalid_range: tuple[int, Any] = (-1, None)
-    _known_ends: tuple[int, Any] = (-1, None)
+class AssignableState:
+    """Counters, columns and episode ends. While `unsettled`, call `settle` before using the engine.
 
-    @property
-    def _store(self) -> Store:
-        return Store(self._engine, self._misfits, self._unsettle)
+    `has_zero_padding` says whether padding rows can be told by their zeros, as rebuilding needs.
+    """
 
-    @_store.setter
-    def _store(self, columns: Any) -> None:
-        self._store.update(columns)
+    def __init__(self, engine: Engine, has_zero_padding: bool) -> None:
+        self.unsettled = False
+        self.wrong_columns: dict[str, np.ndarray] = {}  # Of another shape, from a lenient `load`.
+        self._engine = engine
+        self._has_zero_padding = has_zero_padding
+        self._cuts = np.empty(0, np.int64)  # While unsettled: the slots at which episodes end.
+        # Each with the engine's clock at the time; they hold until it moves.
+        self._assigned_range: tuple[int, Any] = -1, None
+        self._known_ends: tuple[int, Any] = -1, None
 
-    @property
-    def add_count(self) -> np.ndarray:
-        """The rows ever written, padding included, as a 0-d array."""
-        return np.array(sum(self._engine.ring.counts.tolist()), np.int64)
+    def store(self) -> Store:
+        """The columns by name."""
+        return Store(self._engine, self.wrong_columns, self._unsettle)
 
-    @add_count.setter
-    def add_count(self, count: Any) -> None:
-        self._require_one_stream("Assigning add_count")
-        count = whole_number("add_count", np.asarray(count).item(), 0)
+    def assign_count(self, count: Any) -> None:
+        """Sets the number of rows ever written."""
+        self.require_one_stream("Assigning add_count")
+        count = whole_number("add_count", count, 0)
         with self._engine.lock:
             self._unsettle()
             self._engine.ring.counts[0] = count
 
-    @property
     def invalid_range(self) -> np.ndarray:
         """The slots around the cursor that cannot be sampled."""
-        self._require_one_stream("invalid_range")
-        clock, assigned = self._assigned_invalid_range
-        episodes = self._engine.episodes
+        self.require_one_stream("invalid_range")
+        ring = self._engine.ring
+        windows = self._engine.windows
+        clock, assigned = self._assigned_range
         if clock == self._engine.clock:
             return assigned
-        if self.is_empty():
-            return np.zeros(episodes.stack_size)
-        capacity = self._engine.ring.capacity
-        return invalid_range(self.cursor(), capacity, episodes.stack_size, episodes.horizon)
+        if not ring.counts[0]:
+            return np.zeros(windows.stack_size)
+        cursor = ring.counts.item(0) % ring.capacity
+        return invalid_range(cursor, ring.capacity, windows.stack_size, windows.horizon)
 
-    @invalid_range.setter
-    def invalid_range(self, slots: Any) -> None:
-        self._require_one_stream("invalid_range")
-        self._assigned_invalid_range = self._engine.clock, np.asarray(slots)
+    def assign_invalid_range(self, slots: Any) -> None:
+        """Rules out these slots, until the buffer changes."""
+        self.require_one_stream("invalid_range")
+        self._assigned_range = self._engine.clock, np.asarray(slots)
 
-    @property
-    def episode_end_indices(self) -> set[int]:
-        """The slots at which an episode ended, by a terminal or a time limit."""
+    def are_valid(self, slots: np.ndarray) -> np.ndarray:
+        """Which slots Dopamine's rule lets the tuple start from."""
+        valid = strictly_valid(self._engine, slots)
+        clock, assigned = self._assigned_range
+        return valid & ~np.isin(slots, assigned) if clock == self._engine.clock else valid
+
+    def episode_ends(self) -> set[int]:
+        """The slots at which an episode ended, as a set whose changes take effect."""
         with self._engine.lock:
             if self._known_ends[0] != self._engine.clock:
-                ends = WatchedSet(self._end_slots().tolist(), self._assign_ends)
-                self._known_ends = self._engine.clock, ends
+                slots = (slot for block in self.end_slots() for slot in block.tolist())
+                self._known_ends = self._engine.clock, WatchedSet(slots, self.assign_ends)
             return self._known_ends[1]
 
-    @episode_end_indices.setter
-    def episode_end_indices(self, slots: Iterable[int]) -> None:
-        self._assign_ends(slots)
-
-    @property
-    def _episode_end_indices(self) -> set[int]:
-        return self.episode_end_indices
-
-    def _assign_ends(self, slots: Iterable[int]) -> None:
+    def assign_ends(self, slots: Iterable[int]) -> None:
+        """Sets the slots at which episodes end."""
         cuts = np.array([whole_number("An episode end", slot, 0) for slot in slots], np.int64)
         with self._engine.lock:
             self._unsettle()
             self._cuts = cuts
 
-    def _end_slots(self) -> np.ndarray:
+    def end_slots(self) -> Iterator[np.ndarray]:
+        """The slots of terminals and time limits, in blocks. While unsettled, some may repeat."""
         ring = self._engine.ring
-        terminals = ring.columns["terminal"].rows
-        ends = [np.flatnonzero(terminals[s.start : s.stop]) + s.start for s in ring.written()]
-        return np.unique(np.concatenate([self._cut_slots(), *ends]))
+        if self.unsettled:
+            yield self._cuts
+        for written in ring.written():
+            for start in written[::_SLOTS_AT_ONCE]:
+                block = slice(start, min(start + _SLOTS_AT_ONCE, written.stop))
+                ends = ring.columns["terminal"].rows[block] != 0
+                if not self.unsettled:
+                    ends |= self._engine.episodes.flags[block] & FINAL != 0
+                yield start + np.flatnonzero(ends)
 
-    def _cut_slots(self) -> np.ndarray:
-        if self._cuts is not None:
-            return self._cuts
-        return np.flatnonzero(self._engine.episodes.flags & FINAL)
+    def settle(self) -> None:
+        """Works out the episodes from what was assigned."""
+        with self._engine.lock:
+            for name, rows in self.wrong_columns.items():
+                shape = self._engine.ring.fields[name].shape
+                raise ValueError(
+                    f"The loaded checkpoint does not fit this buffer: its {name} has shape "
+                    f"{rows.shape}, but rows here have shape {shape}."
+                )
+            if self.unsettled:
+                rebuild_flags(self._engine, self._cuts, self._engine.padding)
+            self.unsettled = False
+
+    def forget_assignments(self) -> None:
+        """Call when a checkpoint has been loaded."""
+        self.wrong_columns.clear()
+        self.unsettled = False
+
+    def require_one_stream(self, what: str) -> None:
+        """Raises for something that has no meaning with several streams."""
+        if (streams := self._engine.ring.num_streams) != 1:
+            raise ValueError(f"{what} needs a single stream; this buffer has {streams}.")
 
     def _unsettle(self) -> None:
+        if not self._has_zero_padding:
+            raise ValueError(
+                "With stacked=True or padding='repeat', episodes cannot be worked out from "
+                "assigned columns and counters. Add the steps instead."
+            )
         with self._engine.lock:
-            clock, assigned = self._assigned_invalid_range
+            clock, assigned = self._assigned_range
             in_force = clock == self._engine.clock
             self._engine.prepare_to_edit()
             if in_force:
-                self._assigned_invalid_range = self._engine.clock, assigned
-            self._cuts, self._unsettled = self._cut_slots(), True
-
-    def _settle(self) -> None:
-        with self._engine.lock:
-            for name, rows in self._misfits.items():
-                if rows.shape[1:] != (shape := self._engine.ring.fields[name].shape):
-                    raise ValueError(
-                        f"The loaded checkpoint does not fit this buffer: its {name} has shape "
-                        f"{rows.shape}, but rows here have shape {shape}."
-                    )
-            if self._misfits:
-                raise ValueError(f"The loaded {', '.join(self._misfits)} does not fit this buffer.")
-            if self._cuts is not None:
-                rebuild_flags(self._engine, self._cuts, self._engine.padding)
-            self._cuts, self._unsettled = None, False
-
-    def _require_one_stream(self, what: str) -> None:
-        if self.num_streams != 1:
-            raise ValueError(f"{what} needs a single stream; this buffer has {self.num_streams}.")
-
-    def is_empty(self) -> bool:
-        """Whether nothing has been added."""
-        return not self._engine.ring.counts.any()
-
-    def is_full(self) -> bool:
-        """Whether every slot of every stream has been written."""
-        ring = self._engine.ring
-        return bool(ring.counts.min() >= ring.stream_capacity)
-
-    def cursor(self) -> int:
-        """The slot that the next row goes to."""
-        self._require_one_stream("cursor()")
-        return self._engine.ring.counts.item(0) % self._engine.ring.capacity
-
-    def get_range(self, array: Any, start_index: int, end_index: int) -> np.ndarray:
-        """Rows `start_index` to `end_index - 1` of any array, wrapping as the ring does."""
-        ring = self._engine.ring
-        assert end_index > start_index, "end_index must be larger than start_index"
-        assert end_index >= 0
-        assert start_index < ring.capacity
-        size = ring.stream_capacity
-        stream = min(max(end_index - 1, 0) // size, ring.num_streams - 1)
-        first, count = stream * size, ring.counts.item(stream)
-        assert count >= size or end_index - first <= count, (
-            f"Index {start_index} has not been added."
-        )
-        if first <= start_index and end_index <= first + size:
-            return array[start_index:end_index]
-        return array[first + np.arange(start_index, end_index) % size]
-
-    def get_observation_stack(self, index: int) -> Any:
-        """The stack of frames that ends at a slot, oldest first, as a batch would hold it."""
-        axis = 0 if self._schema.recipe.stack_first else -1
-        stacks = []
-        for leaf in self._schema.leaves:
-            frames = self._rows_up_to(leaf.field.name, index, leaf.stack or 1)
-            stacks.append((leaf.path, np.moveaxis(frames, 0, axis) if leaf.stack else frames[0]))
-        return nest.from_paths(stacks)
-
-    def get_terminal_stack(self, index: int) -> np.ndarray:
-        """The terminal flags of the stack that ends at a slot."""
-        return self._rows_up_to("terminal", index, self._schema.stack_size)
-
-    def _rows_up_to(self, name: str, index: int, count: int) -> np.ndarray:
-        return self.get_range(self._store[name], int(index) - count + 1, int(index) + 1)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_known_ends": (-1, None)}
+                self._assigned_range = self._engine.clock, assigned
+            if not self.unsettled:
+                self._cuts = np.flatnonzero(self._engine.episodes.flags & FINAL)
+            self.unsettled = True

@@ -27,12 +27,10 @@ def invalid_range(
 
 
 def strictly_valid(engine: Engine, slots: np.ndarray) -> np.ndarray:
-    ring, episodes = engine.ring, engine.episodes
+    """Which slots the tuple may start from."""
+    rows = engine.episodes.flags, engine.ring.counts, engine.ring.stream_capacity
     result = np.empty(len(slots), np.bool_)
-    _strictly_valid(
-        episodes.flags, ring.counts, ring.stream_capacity, episodes.stack_size, episodes.horizon,
-        slots, result,
-    )  # fmt: skip
+    _strictly_valid(*rows, engine.windows.stack_size, engine.windows.horizon, slots, result)
     return result
 
 

@@ -9,19 +9,44 @@ import numpy as np
 
 from replay.core.engine import Engine
 from replay.core.fields import convert
+from replay.core.ring import Ring
+
+
+def get_range(ring: Ring, array: Any, start: int, end: int) -> np.ndarray:
+    """Rows `start` to `end - 1` of any array, wrapping within the stream that the last is in."""
+    assert end > start, "end_index must be larger than start_index"
+    assert end >= 0
+    assert start < ring.capacity
+    size = ring.stream_capacity
+    stream = min(max(end - 1, 0) // size, ring.num_streams - 1)
+    first = stream * size
+    count = ring.counts.item(stream)
+    assert count >= size or end - first <= count, f"Index {start} has not been added."
+    if first <= start and end <= first + size:
+        return array[start:end]
+    return array[first + np.arange(start, end) % size]
 
 
 class Store(MutableMapping[str, Any]):
     """The columns by name, as arrays."""
 
     def __init__(
-        self, engine: Engine, misfits: dict[str, np.ndarray], before_change: Callable[[], None]
+        self,
+        engine: Engine,
+        wrong_columns: dict[str, np.ndarray],
+        before_change: Callable[[], None],
     ) -> None:
-        self._engine, self._misfits, self._before_change = engine, misfits, before_change
+        self._engine, self._wrong_columns, self._before_change = (
+            engine,
+            wrong_columns,
+            before_change,
+        )
 
     def __getitem__(self, name: str) -> Any:
         return (
-            self._misfits[name] if name in self._misfits else self._engine.ring.columns[name].rows
+            self._wrong_columns[name]
+            if name in self._wrong_columns
+            else self._engine.ring.columns[name].rows
         )
 
     def __setitem__(self, name: str, rows: Any) -> None:
@@ -34,7 +59,7 @@ class Store(MutableMapping[str, Any]):
         rows = convert(ring.fields[name], rows, (count,))
         self._before_change()
         self._engine.replace_rows(name, rows)
-        self._misfits.pop(name, None)
+        self._wrong_columns.pop(name, None)
 
     def __delitem__(self, name: str) -> None:
         raise TypeError("Columns cannot be removed from a buffer.")

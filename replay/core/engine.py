@@ -1,138 +1,177 @@
 """The parts of a replay buffer, put together: what every front door adapts."""
 
-import threading
-from collections.abc import Hashable, Sequence
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from replay.core.batches import Batch, Planner, Recipe
-from replay.core.columns import MemoryColumn
-from replay.core.episodes import FINAL, Episodes
+from replay.core.batches import Batch, Planner
+from replay.core.columns import Column, MemoryColumn
+from replay.core.disk import DiskColumn, SharedFiles
+from replay.core.encoded import EncodedColumn
+from replay.core.episodes import Episodes
+from replay.core.fields import Field
 from replay.core.helper import Helper
+from replay.core.inbox import Inbox, append_rows, clear_rows, for_single_items
+from replay.core.jit import prepared
+from replay.core.priorities import Priorities, PriorityArrays
+from replay.core.randomness import Randomness
+from replay.core.recipes import Recipe
 from replay.core.ring import Ring
-from replay.core.samplers import Sampler
+from replay.core.samplers import PrioritizedSampler, Sampler, UniformSampler
+from replay.core.storage import make_columns
+from replay.core.windows import Windows
+from replay.util import forks
+from replay.util.paths import Location
 
 _MOST_PLANNERS = 8
-_NEVER = float("inf")
+_LARGEST_INBOX_KEPT = 32 << 20
 
 
 class Engine:
-    """A ring with its episodes and its sampler.
+    """A ring with its episodes and its sampler. Each write takes effect whole or not at all.
 
     Locking: hold `lock` from drawing slots until their batch is filled or pinned. Methods that
     write take it themselves. Filling a pinned batch needs no lock, because a write that would
     touch its rows fills it first.
+
+    Args:
+        padding: How many context rows of zeros go before each episode.
+        overwrite: If False, a stream that is full refuses more rows.
+        alpha: The exponent of priorities. With None there are none, and draws are uniform.
+        columns: Columns to use, instead of new ones of the kind `storage`.
     """
 
     def __init__(
         self,
-        ring: Ring,
-        episodes: Episodes,
-        sampler: Sampler,
+        fields: Sequence[Field],
+        capacity: int,
+        randomness: Randomness,
+        *,
+        num_streams: int = 1,
+        stack_size: int = 1,
+        horizon: int = 1,
+        gamma: float = 1.0,
         padding: int = 0,
         overwrite: bool = True,
+        alpha: float | None = None,
+        storage: str = "memory",
+        storage_dir: Location | None = None,
+        columns: dict[str, Column] | None = None,
     ) -> None:
-        """`padding` rows of zeros go before each episode. Without `overwrite`, a ring fills up."""
-        self.ring, self.episodes, self.sampler = ring, episodes, sampler
-        self.padding, self.overwrite = padding, overwrite
+        self.priorities = None if alpha is None else Priorities(capacity, alpha)
+        self.priority_arrays = self.priorities.arrays if self.priorities else PriorityArrays()
+        if columns is None:
+            columns = make_columns(fields, capacity, num_streams, storage, storage_dir)
+        self.ring = Ring(fields, columns, capacity, num_streams)
+        self.episodes = Episodes(self.ring)
+        self.windows = Windows(self.ring, self.episodes, stack_size, horizon, gamma)
+        self.randomness = randomness
+        self.sampler: Sampler = UniformSampler(self.ring, randomness)
+        if self.priorities is not None:
+            self.sampler = PrioritizedSampler(self.priorities, randomness)
+        self.padding = padding
+        self.overwrite = overwrite
+        self.lock = forks.new_lock()
         self.clock = 0  # Rises with each change, by at least the rows added to any one stream.
-        self._start()
-
-    def _start(self) -> None:
-        self.lock = threading.RLock()
-        self._find_rows()
-        self._zeros = [np.zeros((), field.dtype) for field in self.ring.fields.values()]
+        self._pinned: list[tuple[int, Batch]] = []
+        self._deadline = math.inf  # Up to this time on the clock, no pinned row is overwritten.
         self._planners: dict[Hashable, Planner] = {}
         self._helper = Helper()
-        self._pinned: list[tuple[int, Batch]] = []
-        self._deadline = _NEVER  # Up to this time on the clock, no pinned row is overwritten.
-
-    def _find_rows(self) -> None:
-        self._rows = [column.rows for column in self.ring.columns.values()]
-        self._items = list(enumerate(map(_for_single_items, self._rows)))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "lock" and not k.startswith("_")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start()
+        self._rows: _Rows | None = None  # Made by the first add, since some engines only read.
+        on_disk = any(isinstance(column, DiskColumn) for column in columns.values())
+        self._shared_files = SharedFiles() if on_disk else None
+        for column in columns.values():
+            if isinstance(column, EncodedColumn):
+                # Weak, so that a dropped buffer frees its frames at once.
+                column.run_edit = functools.partial(_edit_rows, weakref.ref(self))
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the columns, the flags and the priorities."""
         columns = sum(column.nbytes for column in self.ring.columns.values())
-        priorities = self.sampler.priorities
-        return columns + self.episodes.flags.nbytes + (priorities.nbytes if priorities else 0)
+        priorities = self.priorities.nbytes if self.priorities else 0
+        return columns + self.episodes.flags.nbytes + priorities
+
+    # Adding.
 
     def add(self, stream: int, values: Sequence[Any], flags: int, priority: float = 0.0) -> None:
-        """Appends a row: checked values in column order, and STEP, STEP | TERMINAL or FINAL."""
+        """Appends a row, whose checked values are in column order.
+
+        `flags` are STEP, STEP | TERMINAL or FINAL; START and padding follow from the row before.
+        FINAL | TERMINAL is a final row that makes the step before it terminal. A context row, with
+        0, and a row that has START already are stored just as they are.
+        """
         with self.lock:
             if not self.overwrite:
                 self.require_room(stream, self.rows_needed(stream, 1))
-            self.clock += 1
-            if self.clock > self._deadline:
-                self._fill_pinned(self.clock)
-            slot = self.episodes.extend(stream, flags)
-            if slot < 0:
-                slot = self._claim(np.array([stream]), np.array([flags], np.uint8)).item()
-            for column, items in self._items:
-                items[slot] = values[column]
-            if self.sampler.priorities is not None:
-                self.sampler.priorities.set(slot, priority)
+            rows = self._rows or self._room_for(1)
+            for column, items in rows.single_items:
+                items[0] = values[column]
+            rows.first_stream[0] = stream
+            rows.first_flags[0] = flags
+            rows.first_priority[0] = priority
+            self.before_adding(1 + self.padding)
+            for encode in rows.encoders:
+                encode(1)
+            rows.append(1)
 
     def add_many(
-        self,
-        streams: np.ndarray,
-        values: Sequence[np.ndarray],
-        flags: np.ndarray,
-        priorities: np.ndarray | None = None,
+        self, streams: np.ndarray, values: Sequence[Any], flags: np.ndarray, priorities: Any = 0.0
     ) -> None:
         """Appends one row to each of some distinct streams."""
         with self.lock:
             if not self.overwrite:
                 for stream in streams.tolist():
                     self.require_room(stream, self.rows_needed(stream, 1))
-            self._write_many(self._claim(streams, flags), values, priorities)
+            self._append(streams, values, flags, priorities, 1 + self.padding)
 
-    def add_run(self, stream: int, values: Sequence[np.ndarray], flags: np.ndarray) -> np.ndarray:
-        """Appends consecutive rows, at most a stream's worth, and returns their slots."""
+    def add_run(
+        self, stream: int, values: Sequence[Any], flags: np.ndarray, priorities: Any = 0.0
+    ) -> None:
+        """Appends consecutive rows to one stream. The caller sees to `require_room`."""
         with self.lock:
-            self.prepare_to_edit()
-            slots = self._claim(np.full(len(flags), stream), flags)
-            self._write_many(slots, values, None)
-            return slots
+            self._append(stream, values, flags, priorities, len(flags) * (1 + self.padding))
 
-    def finish(self, stream: int, values: Sequence[Any], terminal: bool) -> None:
-        """Closes an open episode with its final row, which may follow a terminal step."""
-        with self.lock:
-            if self.episodes.is_open(stream):
-                self.add(stream, values, FINAL)
-                if terminal:
-                    self.episodes.terminate(stream, back=1)
+    def _append(
+        self, streams: Any, values: Sequence[Any], flags: np.ndarray, priorities: Any, most: int
+    ) -> None:
+        count = len(flags)
+        rows = self._room_for(count)
+        for array, value in zip(rows.values, values, strict=True):
+            array[:count] = value
+        rows.streams[:count] = streams
+        rows.flags[:count] = flags
+        rows.priorities[:count] = priorities
+        self.before_adding(most)
+        for encode in rows.encoders:
+            encode(count)
+        rows.append(count)
 
-    def _claim(self, streams: np.ndarray, flags: np.ndarray) -> np.ndarray:
-        """The next slot of each stream, after padding for those that start an episode."""
-        self.clock += self.padding + 1
+    def _room_for(self, count: int) -> "_Rows":
+        if self._rows is not None and self._rows.size >= count:
+            return self._rows
+        rows = _Rows(self, max(1, count))
+        if count <= 1 or sum(array.nbytes for array in rows.values) <= _LARGEST_INBOX_KEPT:
+            self._rows = rows
+        return rows
+
+    def before_adding(self, rows: int) -> None:
+        """Call, with the lock held, before adding up to so many rows to any one stream."""
+        if self._shared_files is not None:
+            fullest = max(self.ring.counts.data)
+            self._shared_files.before_write(fullest + rows > self.ring.stream_capacity)
+        self.clock += rows
         if self.clock > self._deadline:
             self._fill_pinned(self.clock)
-        slots, padding = self.episodes.append(streams, flags, self.padding)
-        if len(padding):
-            self._write_many(padding, self._zeros, np.zeros(len(padding)))
-        return slots
-
-    def _write_many(
-        self, slots: np.ndarray, values: Sequence[np.ndarray], priorities: np.ndarray | None
-    ) -> None:
-        for rows, value in zip(self._rows, values, strict=True):
-            rows[slots] = value
-        if self.sampler.priorities is not None and priorities is not None:
-            self.sampler.priorities.set_many(slots, priorities)
 
     def cut(self, stream: int) -> None:
-        """Closes an open episode whose final observation is lost."""
+        """Ends an open episode at its newest observation, as a time limit would."""
         with self.lock:
-            self.clock += 1
+            self.before_adding(1)
             self.episodes.cut(stream)
 
     def rows_needed(self, stream: int, steps: int) -> int:
@@ -140,6 +179,7 @@ class Engine:
         return steps if self.episodes.is_open(stream) else steps + self.padding
 
     def require_room(self, stream: int, rows: int) -> None:
+        """Raises if so many more rows would overwrite any, and that is not allowed."""
         free = max(0, self.ring.stream_capacity - self.ring.counts.item(stream))
         if not self.overwrite and rows > free:
             raise RuntimeError(
@@ -147,20 +187,30 @@ class Engine:
                 "left. It was built not to overwrite old rows (use_cyclic_buffer=False)."
             )
 
-    def planner(self, recipe: Recipe, leading: tuple[int, ...]) -> Planner:
-        """The planner for batches of this kind. The latest few keep their arrays for reuse."""
+    # Reading.
+
+    def before_reading(self) -> None:
+        """Call before copying rows out of the columns."""
+        if self._shared_files is not None:
+            self._shared_files.before_read()
+
+    def planner(self, recipe: Recipe, leading: tuple[int, ...], reuse: bool = True) -> Planner:
+        """The planner for batches of this kind. The latest few keep their arrays for `reuse`."""
+        self.before_reading()
         key = id(recipe), leading  # The planner keeps the recipe, and so its id, alive.
         planner = self._planners.get(key)
         if planner is None:
-            if len(self._planners) >= _MOST_PLANNERS:
-                del self._planners[next(iter(self._planners))]
-            planner = Planner(self.ring, self.episodes, self.sampler, recipe, leading, self._helper)
-            self._planners[key] = planner
+            planner = Planner(self.ring, self.windows, self.sampler, recipe, leading, self._helper)
+            if reuse:
+                self._planners = dict([*self._planners.items(), (key, planner)][-_MOST_PLANNERS:])
         return planner
 
     def pin(self, batch: Batch) -> None:
         """Lets `batch` be filled later, on any thread, with what its rows hold now."""
-        self._pinned.append((self.clock + self.ring.writes_before_loss(batch.windows.grids), batch))
+        batch.lock = forks.new_lock()
+        deadline = self.clock + self.ring.writes_before_loss(batch.located.grids)
+        self._deadline = min(self._deadline, deadline)  # First, in case of an interrupt.
+        self._pinned.append((deadline, batch))
         self._fill_pinned(self.clock)
 
     def _fill_pinned(self, now: float) -> None:
@@ -169,45 +219,66 @@ class Engine:
             if deadline < now:
                 batch.fill()
         self._pinned = [pin for pin in self._pinned if not pin[1].filled]
-        self._deadline = min((deadline for deadline, _ in self._pinned), default=_NEVER)
+        self._deadline = min((deadline for deadline, _ in self._pinned), default=math.inf)
+
+    # Changing what is stored.
 
     def prepare_to_edit(self) -> None:
         """Call, with the lock held, before changing the ring in any way but adding to it."""
-        self._fill_pinned(_NEVER)
+        if self._shared_files is not None:
+            self._shared_files.before_write(overwrites=True)
+        self._fill_pinned(math.inf)
         self.clock += 1
 
-    def forget(self) -> None:
-        """Empties the buffer without touching the columns. Call `prepare_to_edit` first."""
-        self.episodes.flags[:] = 0
-        self.ring.counts[:] = self.episodes.steps = 0
-        if (priorities := self.sampler.priorities) is not None:
-            priorities.raw[:] = 0
-            priorities.rebuild()
+    def clear(self) -> None:
+        """Forgets every row, without touching the columns."""
+        with self.lock:
+            self.prepare_to_edit()
+            prepared(clear_rows, self.episodes.arrays, self.priority_arrays)()
 
     def replace_rows(self, name: str, rows: np.ndarray) -> None:
         """Gives a column new content. A column in memory becomes that very array if it can."""
         with self.lock:
-            self._fill_pinned(_NEVER)
+            self._fill_pinned(math.inf)
             column = self.ring.columns[name]
             if type(column) is MemoryColumn:
-                self.ring.columns[name] = MemoryColumn(
-                    np.require(rows, requirements=["C", "A", "W"])
-                )
-                self._find_rows()
-                self._planners.clear()
+                self._planners = {}  # They and the inbox have the old array's address.
+                self._rows = None
+                array = np.require(rows, requirements=["C", "A", "W"])
+                self.ring.columns[name] = MemoryColumn(array)
             else:
                 column.rows[:] = rows[: self.ring.capacity]
 
     def close(self) -> None:
+        """Deletes the files of disk storage, and frees the arrays that are kept for reuse."""
         with self.lock:
-            self.prepare_to_edit()
-            self._planners.clear()
+            self._fill_pinned(math.inf)
+            self._planners = {}
             self._helper.close()
             for column in self.ring.columns.values():
                 column.close()
 
 
-def _for_single_items(rows: Any) -> Any:
-    """A memoryview, where there can be one: it stores a number in a third of numpy's time."""
-    plain = isinstance(rows, np.ndarray) and rows.ndim == 1 and rows.dtype.char in "?bhilqBHILQfd"
-    return rows.data if plain else rows
+class _Rows(Inbox):
+    """An inbox for whole rows, with the kernel call that appends them."""
+
+    def __init__(self, engine: Engine, size: int) -> None:
+        super().__init__(engine.ring, engine.ring.fields, size)
+        self.flags = np.zeros(size, np.uint8)
+        self.priorities = np.zeros(size)
+        self.single_items = list(enumerate(map(for_single_items, self.values)))
+        self.first_stream = self.streams.data
+        self.first_flags = self.flags.data
+        self.first_priority: Any = self.priorities.data
+        ring = engine.episodes.arrays, engine.priority_arrays, engine.padding
+        lines = self.table, self.streams, self.flags, self.priorities
+        self.append = prepared(append_rows, *ring, *lines, later=(0,))
+
+
+def _edit_rows(owner: "weakref.ref[Engine]", edit: Callable[[], None]) -> None:
+    """Runs an assignment to an encoded column while no batch is reading its records."""
+    if (engine := owner()) is None:
+        return edit()
+    with engine.lock:
+        engine._fill_pinned(math.inf)
+        return edit()

@@ -1,7 +1,7 @@
 """What a column holds, and the rule for which values may go into it.
 
-A value is accepted if it converts without loss. The one exception is that floats may round to a
-narrower float, as long as they do not overflow.
+A value is accepted if it converts without loss. The one exception is that a number may round to a
+float, as long as it does not overflow.
 """
 
 import math
@@ -25,6 +25,7 @@ class Field(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The bytes of one value."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -42,20 +43,49 @@ def make_field(name: str, shape: Any, dtype: Any) -> Field:
     return Field(name, sizes, kind if kind.isnative else kind.newbyteorder("="))
 
 
-def convert(field: Field, value: Any, leading: tuple[int, ...] = (), finite: bool = False) -> Any:
-    """`value` as an array `[*leading, *field.shape]` of the field's dtype, or a ValueError."""
+def as_array(name: str, value: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """A caller's value as an array of any given shape, or a ValueError. Every value comes in here.
+
+    CPU tensors count as arrays, and an array of one element as the number in it.
+    """
     try:
-        array = np.asarray(value)
-    except ValueError as error:
-        raise ValueError(f"{field.name} is not a regular array: {error}") from None
-    if array.shape != leading + field.shape:
-        mismatch = ValueError(f"arg has shape {array.shape}, expected {leading + field.shape}")
-        mismatch.add_note(f"The argument is {field.name}.")
-        raise mismatch
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{name} is not a regular array: {error}") from None
+    if shape is None or array.shape == shape:
+        return array
+    if len(shape) <= 1 and array.shape[: len(shape)] == shape and array.size == math.prod(shape):
+        return array.reshape(shape)
+    raise ValueError(f"arg has shape {array.shape}, expected {shape}, for {name}.")
+
+
+def for_each(name: str, value: Any, count: int) -> np.ndarray:
+    """`[count]` values, from that many or from one for all."""
+    array = as_array(name, value)
+    if array.size not in (1, count):
+        raise ValueError(f"{name} must be one value or {count}, got shape {array.shape}.")
+    return array.reshape(count) if array.size == count else np.full(count, array.item())
+
+
+def convert(
+    field: Field,
+    value: Any,
+    leading: tuple[int, ...] = (),
+    finite: bool = False,
+    choices: range | None = None,
+) -> Any:
+    """`value` as an array `[*leading, *field.shape]` of the field's dtype, or a ValueError."""
+    array = as_array(field.name, value, leading + field.shape)
     if array.dtype != field.dtype:
         array = _cast(field, array)
     if finite and array.dtype.kind not in "biu" and not np.isfinite(array).all():
         raise ValueError(f"{field.name} must be finite, got {array[~np.isfinite(array)][0]}.")
+    if choices is not None and array.size:
+        for extreme in (array.min(), array.max()):
+            if not choices.start <= extreme < choices.stop:
+                raise ValueError(
+                    f"{field.name} must be in [{choices.start}, {choices.stop}), got {extreme}."
+                )
     return array
 
 
@@ -84,7 +114,7 @@ def _surely_fits(array: np.ndarray, dtype: np.dtype) -> bool:
     """A quick test for the usual cases; False only means that a closer look is needed."""
     if array.dtype.kind == "b":
         return dtype.kind in "iuf"
-    if array.dtype == np.float64 and dtype == np.float32:
+    if array.dtype == np.float64 and dtype == np.float32:  # No item is near float32's limit.
         return bool(np.vdot(array, array) < 1e76)
     return False
 
@@ -101,7 +131,7 @@ def _is_inexact(dtype: np.dtype) -> bool:
 
 def _lost(array: np.ndarray, result: np.ndarray) -> np.ndarray:
     """Where `result` is not an acceptable stand-in for `array`."""
-    if _is_inexact(array.dtype) and _is_inexact(result.dtype):
+    if _is_inexact(result.dtype):
         overflow = np.isfinite(array) & ~np.isfinite(result)
         return overflow if result.dtype.kind == "c" else overflow | (np.imag(array) != 0)
     if array.dtype.kind in "iu" and result.dtype.kind in "iu":
@@ -109,17 +139,19 @@ def _lost(array: np.ndarray, result: np.ndarray) -> np.ndarray:
     return np.real(result).astype(array.dtype) != array
 
 
-def checker(field: Field, finite: bool = False) -> Check:
+def checker(field: Field, finite: bool = False, choices: range | None = None) -> Check:
     """`convert` for one row, with shortcuts for what callers usually pass.
 
     The result may be of another type than the field's, but assigning it to a row is safe.
     """
 
     def slow(value: Any) -> Any:
-        return convert(field, value, finite=finite)
+        return convert(field, value, (), finite, choices)
 
     if field.shape:
-        return slow if finite else _array_checker(field, slow)
+        return slow if finite or choices else _array_checker(field, slow)
+    if choices:
+        return _integer_checker(field.dtype, slow, choices)
     return number_checker(field.dtype, slow)
 
 
@@ -131,7 +163,8 @@ def number_checker(dtype: np.dtype, slow: Check) -> Check:
 
 
 def _array_checker(field: Field, slow: Check) -> Check:
-    shape, dtype = field.shape, field.dtype
+    shape = field.shape
+    dtype = field.dtype
 
     def check(value: Any) -> Any:
         regular = type(value) is np.ndarray and value.shape == shape
@@ -142,11 +175,16 @@ def _array_checker(field: Field, slow: Check) -> Check:
     return check
 
 
-def _integer_checker(dtype: np.dtype, slow: Check) -> Check:
-    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+def _integer_checker(dtype: np.dtype, slow: Check, choices: range | None = None) -> Check:
+    low = 0 if dtype.kind == "b" else np.iinfo(dtype).min
+    high = 1 if dtype.kind == "b" else np.iinfo(dtype).max
+    if choices:
+        low = max(low, choices[0])
+        high = min(high, choices[-1])
+    false = False if low <= 0 <= high else object()  # The commonest terminal, found at once.
 
     def check(value: Any) -> Any:
-        if value is False or (type(value) is int and low <= value <= high):
+        if value is false or (type(value) is int and low <= value <= high):
             return value
         if type(value) in _WHOLE and low <= (number := int(value)) <= high:
             return number

@@ -9,24 +9,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.np.unsafe.ndarray import to_fixed_tuple
 
-from replay.core.columns import Source
+from replay.core.codecs import delta
+from replay.core.columns import Place
 from replay.core.fields import Field
-from replay.core.jit import (
-    LINE,
-    address_of,
-    copy_bytes,
-    inlined,
-    kernel,
-    pointer,
-    prefetch,
-    prepared,
-    weave,
-)
+from replay.core.jit import inlined, long_kernel, prepared, to_fixed_tuple
+from replay.core.memory import LINE, address_of, copy_bytes, pointer, prefetch, weave
 
 NO_ROW = -1  # In a grid: a row of zeros.
 _DEEPEST_WEAVE = 16  # Deeper shuffles take too long to compile.
+_WIDEST_WEAVE = 12  # Wider items are copied as fast one by one.
 _TILE = 64
 _WORTH_TWO_THREADS = 3 << 20  # Bytes. With fewer, waking a thread costs more than it saves.
 _AHEAD = 32  # Small rows are each a cache miss; this many are fetched at once.
@@ -35,12 +27,13 @@ _AHEAD = 32  # Small rows are each a cache miss; this many are fetched at once.
 class Move(NamedTuple):
     """Fills `out` with the rows that the last `depth` slots of each line of `grid` name."""
 
-    source: Source
+    place: Place
     field: Field
     grid: np.ndarray  # [N, K] int64, contiguous
     depth: int
-    out: np.ndarray  # [N, *shape, depth] if `interleaved`, or else [N, depth, *shape]
-    interleaved: bool = False
+    out: np.ndarray
+    # A line's rows take turns in `out`, this many bytes at a time. With 0 they follow each other.
+    width: int = 0
 
 
 class Gather:
@@ -56,10 +49,10 @@ class Gather:
         for move in moves:
             tables.setdefault(_kernel_for(move), []).append(_describe(move))
         self._tables = [(run, np.array(table, np.int64)) for run, table in tables.items()]
-        # A line of zeros, then room to decode each frame of a stack.
-        depth = max((move.depth for move in moves if move.source.chunks), default=0)
-        width = max((move.field.nbytes for move in moves), default=0)
-        self._scratch_shape = 1 + depth, width // 64 * 64 + 64
+        # Scratch memory has a row of zeros, and then room to decode each frame of a stack.
+        depth = max((move.depth for move in moves if move.place.chunks), default=0)
+        widest = max((move.field.nbytes for move in moves), default=0)
+        self._scratch_shape = 1 + depth, widest // LINE * LINE + LINE
         count = len(moves[0].grid) if moves else 0
         self.run = self._part(0, count)
         self.halves: Sequence[Callable[[], None]] = ()
@@ -77,11 +70,11 @@ def _call_all(calls: Sequence[Callable[[], None]]) -> None:
         call()
 
 
-def read_rows(source: Source, field: Field, slots: np.ndarray) -> np.ndarray:
+def read_rows(place: Place, field: Field, slots: np.ndarray) -> np.ndarray:
     """The rows at `slots`, as a new array `[*slots.shape, *field.shape]`."""
     grid = np.ascontiguousarray(slots, np.int64).reshape(-1, 1)
     out = np.empty(slots.shape + field.shape, field.dtype)
-    Gather([Move(source, field, grid, 1, out)]).run()
+    Gather([Move(place, field, grid, 1, out)]).run()
     return out
 
 
@@ -89,51 +82,33 @@ def _describe(move: Move) -> tuple[int, ...]:
     """A move as a line of the table that the kernels read."""
     stride = move.grid.shape[1]
     first = address_of(move.grid) + 8 * (stride - move.depth)
-    return (*move.source, move.field.nbytes, first, stride, move.depth, address_of(move.out))
+    return (*move.place, move.field.nbytes, first, stride, move.depth, address_of(move.out))
 
 
 def _kernel_for(move: Move) -> Any:
-    if move.interleaved and move.depth > 1:
-        return _interleaver(move.depth, move.field.dtype.itemsize)
+    if move.depth > 1 and 0 < move.width < move.field.nbytes:
+        return _interleaver(move.depth, move.width)
     return _copy
 
 
 @inlined
 def _unpack(table: np.ndarray, move: int) -> tuple[int, ...]:
+    """The inverse of `_describe`. A pointer spares the counting of references to a view."""
     at = pointer(np.int64(table.ctypes.data) + 56 * move, np.int64)
     return at[0], at[1], at[2], at[3], at[4], at[5], at[6]
 
 
 @inlined
-def _find(rows: int, chunks: int, size: int, slot: int, zeros: int, room: int) -> int:
+def _find(entries: int, chunks: int, size: int, slot: int, zeros: int, room: int) -> int:
     """The address of a row's bytes, after decoding them into `room` if need be."""
     if slot < 0:
         return zeros
     if chunks == 0:
-        return rows + slot * size
-    return _decode(rows, chunks, size, slot, zeros, room)
-
-
-@kernel
-def _decode(index_at: int, chunks: int, size: int, slot: int, zeros: int, room: int) -> int:
-    """Reads the format that `compressed` describes."""
-    index = pointer(index_at, np.uint32)
-    number, place = np.int64(index[2 * slot]), np.int64(index[2 * slot + 1])
-    if number == 0:
+        return entries + slot * size
+    entry = pointer(entries + 8 * slot, np.uint32)
+    if entry[0] == 0:
         return zeros
-    chunk = pointer(chunks, np.int64)[number]
-    record_at = chunk + 4 * (place >> 1)
-    if not place & 1:
-        return record_at
-    record, frame = pointer(record_at, np.uint32), pointer(room, np.uint32)
-    count = np.int64(record[1])
-    copy_bytes(room, chunk + 4 * np.int64(record[0]), size)
-    gaps = pointer(record_at + 8 + 4 * count, np.uint8)
-    word = 0
-    for entry in range(count):
-        word += gaps[entry]
-        frame[word] = record[2 + entry]
-    return room
+    return delta.decode(chunks, np.int64(entry[0]), np.int64(entry[1]), size, room)
 
 
 @inlined
@@ -155,17 +130,19 @@ def _copy_row(out: int, row: int, size: int) -> None:
         copy_bytes(out, row, size)
 
 
-@kernel
+@long_kernel
 def _copy(table: np.ndarray, scratch: np.ndarray, first: int, stop: int) -> None:
+    """Does lines `first` to `stop` of the moves whose rows follow each other whole."""
     zeros = np.int64(scratch.ctypes.data)
     room = zeros + scratch.shape[1]
-    for move in range(len(table)):
+    for move in range(len(table)):  # The first cache misses of all columns overlap.
         rows, chunks, size, grid_at, stride, _, _ = _unpack(table, move)
         for line in range(first, first if chunks else min(first + _AHEAD, stop)):
             _prefetch_row(rows, size, pointer(grid_at, np.int64)[line * stride])
     for move in range(len(table)):
         rows, chunks, size, grid_at, stride, depth, out = _unpack(table, move)
-        grid, out = pointer(grid_at, np.int64), out + first * depth * size
+        grid = pointer(grid_at, np.int64)
+        out += first * depth * size
         for line in range(first, stop):
             if line + _AHEAD < stop and not chunks:
                 _prefetch_row(rows, size, grid[(line + _AHEAD) * stride])
@@ -184,7 +161,10 @@ def _upcoming(
     table: np.ndarray, line: int, stop: int, move: int, frame: int, otherwise: int
 ) -> int:
     """The address of a frame of the stack after this one, if it is known without decoding."""
-    line, move = (line, move + 1) if move + 1 < len(table) else (line + 1, 0)
+    move += 1
+    if move == len(table):
+        move = 0
+        line += 1
     rows, chunks, size, grid_at, stride, _, _ = _unpack(table, move)
     if chunks or line >= stop:
         return otherwise
@@ -193,33 +173,39 @@ def _upcoming(
 
 @functools.cache
 def _interleaver(depth: int, width: int) -> Any:
-    """The kernel for stacks of `depth` frames, last axis, whose items are `width` bytes wide.
+    """The kernel for stacks of `depth` frames that take turns `width` bytes at a time.
 
     With both known at compile time, interleaving costs little more than a copy. A state and its
     next state are done in turn, because they share frames.
     """
-    item = np.dtype(f"u{width if width in (1, 2, 4, 8) else 1}")
-    woven = depth if depth <= _DEEPEST_WEAVE and item.itemsize == width else 0
-    arity = max(2, woven)
+    can_weave = depth <= _DEEPEST_WEAVE and width <= _WIDEST_WEAVE
+    # Where there is no weaving, its code must still compile, so it gets the smallest case.
+    woven_depth = depth if can_weave else 2
+    woven_width = width if can_weave else 8
+    piece = LINE // woven_width * woven_width
 
     def interleave(table: np.ndarray, scratch: np.ndarray, first: int, stop: int) -> None:
         zeros = np.int64(scratch.ctypes.data)
-        found, upcoming = np.empty(depth, np.int64), np.empty(depth, np.int64)
+        found = np.empty(depth, np.int64)
+        upcoming = np.empty(depth, np.int64)
         for line in range(first, stop):
             for move in range(len(table)):
                 rows, chunks, size, grid_at, stride, _, out = _unpack(table, move)
-                grid, out = pointer(grid_at, np.int64), out + line * size * depth
+                grid = pointer(grid_at, np.int64)
+                out += line * size * depth
                 for k in range(depth):
                     room = zeros + (1 + k) * scratch.shape[1]
                     found[k] = _find(rows, chunks, size, grid[line * stride + k], zeros, room)
                     upcoming[k] = _upcoming(table, line, stop, move, k, found[k])
-                if woven and size >= LINE:
-                    frames, ahead = to_fixed_tuple(found, arity), to_fixed_tuple(upcoming, arity)
-                    for start in range(0, size - LINE, LINE):
-                        for k in range(arity):
+                if can_weave and size >= piece:
+                    frames = to_fixed_tuple(found, woven_depth)  # Tuples stay in registers.
+                    ahead = to_fixed_tuple(upcoming, woven_depth)
+                    for start in range(0, size - piece, piece):
+                        for k in range(woven_depth):
                             prefetch(ahead[k] + start)
-                        weave(out + start * depth, frames, start, item)
-                    weave(out + (size - LINE) * depth, frames, size - LINE, item)
+                        weave(out + start * depth, frames, start, woven_width)
+                    # The last piece ends with the frame, and may overlap the one before.
+                    weave(out + (size - piece) * depth, frames, size - piece, woven_width)
                     continue
                 for start in range(0, size // width, _TILE):  # A tile stays in the cache.
                     for k in range(depth):
@@ -229,4 +215,4 @@ def _interleaver(depth: int, width: int) -> Any:
 
     # The name picks the cache file and the machine code's symbol, so each variant has its own.
     interleave.__qualname__ = interleave.__name__ = f"interleave_{depth}x{width}"
-    return kernel(interleave)
+    return long_kernel(interleave)

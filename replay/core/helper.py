@@ -25,10 +25,14 @@ class Helper:
         if self._unstarted.acquire(blocking=False) and _cores() > 1:
             self._start()
         job = _Once(half)
-        if self._thread and self._thread.is_alive():  # A fork leaves it behind.
-            self._jobs.put(job)
-        half(0)
-        job.run()
+        try:
+            if self._thread and self._thread.is_alive():  # A fork leaves it behind.
+                self._jobs.put(job)
+            half(0)
+            job.run()
+        except BaseException:
+            job.run()  # The thread must not go on reading rows that the caller may now overwrite.
+            raise
 
     def _start(self) -> None:
         thread = threading.Thread(None, _work, "replay-gather", (self._jobs,), daemon=True)
@@ -38,6 +42,7 @@ class Helper:
             weakref.finalize(self, self._jobs.put, None)
 
     def close(self) -> None:
+        """Ends the thread. From now on the caller does both halves."""
         self._unstarted.acquire(blocking=False)
         if self._thread:
             self._jobs.put(None)
@@ -49,7 +54,7 @@ class _Once:
 
     def __init__(self, half: Callable[[int], None]) -> None:
         self._half: Callable[[int], None] | None = half
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def run(self) -> None:
         with self._lock:

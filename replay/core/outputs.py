@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from replay.core.fields import Field
-from replay.core.jit import address_of
+from replay.core.memory import address_of
 from replay.util import nest
 
 ALIGNMENT = 64  # What TensorFlow and JAX need to take an array without a copy.
@@ -63,12 +63,18 @@ class Outputs:
     def __init__(self, fields: Sequence[Field]) -> None:
         self.arrays = [_on_huge_pages(field.shape, field.dtype) for field in fields]
         self.nbytes = sum(field.nbytes for field in fields)
+        self._names = [field.name for field in fields]
         self._blocks = [array.base for array in self.arrays]
         self._unseen = 0
+
+    def views(self) -> dict[str, np.ndarray]:
+        """The arrays by name, for a caller. While any of them lives, the outputs are not free."""
+        return dict(zip(self._names, map(np.ndarray.view, self.arrays)))  # noqa: B905 (slower)
 
     def seal(self) -> None:
         """Declares that the views that exist now are the owner's own."""
         self._unseen = sum(map(sys.getrefcount, self._blocks))
 
     def is_free(self) -> bool:
+        """Whether every view that was made since `seal` is gone."""
         return sum(map(sys.getrefcount, self._blocks)) == self._unseen

@@ -6,9 +6,9 @@ the two differ, the row keeps the value as a private one.
 
 import numpy as np
 
-from replay.core.batches import Element, Recipe
 from replay.core.engine import Engine
 from replay.core.fields import Field
+from replay.core.recipes import Element, Recipe
 
 
 class PrivateValues:

@@ -1,58 +1,69 @@
 """Raw priorities, and the masses `priority ** alpha` that draws are proportional to."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.core.jit import brief, inlined, kernel, prefetch
-from replay.core.sum_tree import Tree
+from replay.core.fields import as_array, for_each
+from replay.core.jit import kernel
+from replay.core.memory import prefetch
+from replay.core.sum_tree import Tree, set_leaf, set_leaves, sum_below
+from replay.util.checks import not_negative
+from replay.util.interrupts import see_through
 
 _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
+_ALL_LEVELS = 64
+# The summary: alpha, the largest priority so far, a mass that no positive one is below, how many
+# masses equal that, and whether the sums of the raw priorities are out of date.
+_ALPHA, _LARGEST, _SMALLEST, _SMALLEST_COUNT, _RAW_SUMS_STALE = range(5)
+
+
+class PriorityArrays(NamedTuple):
+    """All that a kernel needs to set a priority. Without priorities, they are empty."""
+
+    raw: np.ndarray = np.empty(0)
+    heap: np.ndarray = np.empty(0)
+    summary: np.ndarray = np.empty(0)
 
 
 class Priorities:
-    """A priority for each slot."""
+    """A priority for each slot. An interrupt leaves each change whole or undone."""
 
     def __init__(self, capacity: int, alpha: float = 1.0) -> None:
-        if not 0 <= alpha < np.inf:
-            raise ValueError(f"alpha must be finite and not negative, got {alpha}.")
         self.capacity = capacity
-        self.alpha = float(alpha)
-        self.largest_seen = 1.0
+        self.alpha = not_negative("alpha", alpha)
         self.masses = Tree(capacity)
-        # Sampling needs no sums of raw priorities, so they are brought up to date on demand.
-        self._raw = self.masses if alpha == 1 else Tree(capacity)
-        self._raw_sums_stale = False
-        # A mass that no positive one is below, and how many equal it. With none, it is sought
-        # again when asked for; that is rare, as the smallest is the least likely to be drawn.
-        self._smallest = np.zeros(2)
-        self._limit = min(float(np.finfo(np.float32).max), _LARGEST_MASS ** (1 / max(alpha, 1)))
+        self._raw = self.masses if self.alpha == 1 else Tree(capacity)
+        self.raw = self._raw.leaves[:capacity]  # After writing to it, call `rebuild`.
+        self._summary = np.array([self.alpha, 1.0, 0.0, 0.0, 0.0])
+        self.arrays = PriorityArrays(self._raw.leaves, self.masses.heap, self._summary)
+        largest_float32 = float(np.finfo(np.float32).max)
+        self._limit = min(largest_float32, _LARGEST_MASS ** (1 / max(self.alpha, 1)))
 
     @property
-    def raw(self) -> np.ndarray:
-        """A view of the priorities by slot. After writing to it, call `rebuild`."""
-        return self._raw.leaves[: self.capacity]
+    def largest_seen(self) -> float:
+        """The largest priority that was ever set, and at least 1."""
+        return self._summary.item(_LARGEST)
+
+    @largest_seen.setter
+    def largest_seen(self, value: float) -> None:
+        self._summary[_LARGEST] = value
 
     @property
     def nbytes(self) -> int:
-        return self.masses.nbytes * (1 if self._raw is self.masses else 2)
-
-    def _smallest_mass(self) -> float:
-        """The smallest mass above zero; infinite if there is none."""
-        if not self._smallest.item(1):
-            _find_smallest(self.masses.leaves, self._smallest)
-        return self._smallest.item(0)
+        return self.masses.heap.nbytes * (1 if self._raw is self.masses else 2)
 
     def weights(self, slots: np.ndarray, beta: float) -> np.ndarray:
         """`(q_min / q) ** beta` as float32, for drawn slots of mass q, and the least mass."""
         out = np.empty(len(slots), np.float32)
-        _weights(self.masses.leaves, self._smallest_mass(), float(beta), slots, out)
+        _weights(self.masses.leaves, self._summary, float(beta), slots, out)
         return out
 
     def raw_tree(self) -> Tree:
-        if self._raw_sums_stale:
+        """The tree of raw priorities. Sampling needs none of its sums, so they are made here."""
+        if self._summary[_RAW_SUMS_STALE] and self._raw is not self.masses:
             self._raw.rebuild()
-            self._raw_sums_stale = False
+            self._summary[_RAW_SUMS_STALE] = False
         return self._raw
 
     def check(self, value: Any) -> float:
@@ -61,45 +72,54 @@ class Priorities:
             return value
         return self.check_many(value, ()).item()
 
+    def check_or_largest(self, value: Any) -> float:
+        """A new row's priority. None and "max" stand for the largest so far."""
+        return self.largest_seen if _means_largest(value) else self.check(value)
+
+    def check_each(self, values: Any, count: int) -> np.ndarray:
+        """`check_or_largest` for `count` new rows, from that many values or from one for all."""
+        values = self.largest_seen if _means_largest(values) else values
+        return self.check_many(for_each("priority", values, count), (count,))
+
     def check_many(self, values: Any, shape: tuple[int, ...]) -> np.ndarray:
         """Priorities of the given shape as a flat float64 array, or a ValueError."""
-        array = np.asarray(values)
+        array = as_array("priority", values, shape)
         if array.dtype.kind not in "biuf":
             raise ValueError(f"Priorities must be numbers, got {values!r}.")
-        if array.shape != shape:
-            raise ValueError(f"arg has shape {array.shape}, expected {shape}")
         array = array.astype(np.float64).reshape(-1)
         if (entry := _first_bad(array, self._limit)) >= 0:
             rule = "nonnegative" if array[entry] < 0 else f"finite, and at most {self._limit:.3g}"
             where = f" at entry {entry}" if shape else ""
-            raise ValueError(f"Sum tree values should be {rule}. Got {array[entry]}{where}")
+            raise ValueError(
+                f"Sum tree values should be {rule}. Got {array[entry]}{where} for a priority."
+            )
         return array
 
     def set(self, slot: int, value: float) -> None:
         """Sets one checked priority."""
-        mass = _assign(
-            self._raw.leaves, self.masses.leaves, self._smallest, self.alpha, slot, value
-        )
-        self.masses.set(slot, mass)
-        self._raw_sums_stale = self._raw is not self.masses
-        if value > self.largest_seen:
-            self.largest_seen = value
+        _set_one(*self.arrays, slot, value)
 
     def set_many(self, slots: np.ndarray, values: np.ndarray) -> None:
         """Sets checked priorities. The last duplicate wins."""
-        masses = np.empty(len(values))
-        state = self._raw.leaves, self.masses.leaves, self._smallest
-        largest = _assign_many(*state, self.alpha, slots, values, masses)
-        self.masses.set_many(slots, masses)
-        self._raw_sums_stale = self._raw is not self.masses
-        self.largest_seen = max(self.largest_seen, largest)
+        _set_many(*self.arrays, slots, values, np.empty(len(values)))
+
+    def replace(self, values: np.ndarray) -> None:
+        """Sets the first slots to checked priorities, and the others to zero."""
+
+        def change() -> None:
+            self.raw[: len(values)] = values
+            self.raw[len(values) :] = 0
+            self.rebuild()
+
+        see_through(change)
 
     def rebuild(self) -> None:
-        if self._raw is not self.masses:
-            _masses(self._raw.leaves, self.alpha, self.masses.leaves)
-            self._raw_sums_stale = True
-        self.masses.rebuild()
-        self._smallest[:] = 0
+        """Works out all else from `raw`."""
+        _rebuild(*self.arrays)
+
+
+def _means_largest(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and value == "max")
 
 
 @kernel
@@ -109,70 +129,103 @@ def _mass(priority: float, alpha: float) -> float:
 
 
 @kernel
-def _masses(priorities: np.ndarray, alpha: float, out: np.ndarray) -> None:
-    for i, priority in enumerate(priorities):
-        out[i] = _mass(priority, alpha)
-
-
-@inlined
-def _replaced(least: float, count: float, old: float, new: float) -> tuple[float, float]:
-    """The smallest mass and its count, once one mass has changed."""
-    count -= old == least > 0
-    if 0 < new <= least:
-        return new, count + 1 if new == least else 1.0
-    return least, count
-
-
-@kernel
-def _assign(
-    raw: np.ndarray, masses: np.ndarray, smallest: np.ndarray, alpha: float, slot: int, value: float
-) -> float:
-    mass = _mass(value, alpha)
-    smallest[0], smallest[1] = _replaced(smallest[0], smallest[1], masses[slot], mass)
-    raw[slot], masses[slot] = value, mass
-    return mass
+def _note(arrays: PriorityArrays, slot: int, value: float, mass: float) -> None:
+    """Stores a slot's priority and mass and updates the summary. The sums are still to do."""
+    raw, heap, summary = arrays
+    leaf = len(heap) // 2 + slot
+    if heap[leaf] == summary[_SMALLEST] > 0:
+        summary[_SMALLEST_COUNT] -= 1
+    if 0 < mass < summary[_SMALLEST]:
+        summary[_SMALLEST] = mass
+        summary[_SMALLEST_COUNT] = 0
+    if 0 < mass == summary[_SMALLEST]:
+        summary[_SMALLEST_COUNT] += 1
+    summary[_LARGEST] = max(summary[_LARGEST], value)
+    summary[_RAW_SUMS_STALE] = True
+    raw[slot] = value
+    heap[leaf] = mass
 
 
 @kernel
-def _assign_many(
+def set_priority(arrays: PriorityArrays, slot: int, value: float) -> None:
+    """Sets one priority, if there are any."""
+    if len(arrays.heap) and arrays.raw[slot] != value:
+        mass = _mass(value, arrays.summary[_ALPHA])
+        _note(arrays, slot, value, mass)
+        set_leaf(arrays.heap, slot, mass, _ALL_LEVELS)
+
+
+@kernel
+def clear_priorities(arrays: PriorityArrays) -> None:
+    """Sets every priority to zero, if there are any."""
+    if len(arrays.heap):
+        for slot in range(len(arrays.raw)):
+            arrays.raw[slot] = 0
+        _rebuild(*arrays)
+
+
+# Python calls these with loose arrays: numba is slow to find the type of a named tuple.
+
+
+@kernel
+def _set_one(
+    raw: np.ndarray, heap: np.ndarray, summary: np.ndarray, slot: int, value: float
+) -> None:
+    set_priority(PriorityArrays(raw, heap, summary), slot, value)
+
+
+@kernel
+def _set_many(
     raw: np.ndarray,
-    masses: np.ndarray,
-    smallest: np.ndarray,
-    alpha: float,
+    heap: np.ndarray,
+    summary: np.ndarray,
     slots: np.ndarray,
     values: np.ndarray,
-    out: np.ndarray,
-) -> float:
-    largest = 0.0
+    masses: np.ndarray,
+) -> None:
     for i, value in enumerate(values):  # The powers take long enough to hide the cache misses.
         prefetch(np.int64(raw.ctypes.data) + 8 * slots[i])
-        out[i], largest = _mass(value, alpha), max(largest, value)
+        masses[i] = _mass(value, summary[_ALPHA])
     for i, slot in enumerate(slots):
-        smallest[0], smallest[1] = _replaced(smallest[0], smallest[1], masses[slot], out[i])
-        raw[slot], masses[slot] = values[i], out[i]
-    return largest
+        _note(PriorityArrays(raw, heap, summary), slot, values[i], masses[i])
+    set_leaves(heap, slots, masses)
 
 
 @kernel
-def _find_smallest(masses: np.ndarray, smallest: np.ndarray) -> None:
-    least, count = np.inf, 0
-    for mass in masses:
-        if 0 < mass <= least:
-            least, count = mass, count + 1 if mass == least else 1
-    smallest[0], smallest[1] = least, count
+def _rebuild(raw: np.ndarray, heap: np.ndarray, summary: np.ndarray) -> None:
+    for slot, priority in enumerate(raw):
+        heap[len(raw) + slot] = _mass(priority, summary[_ALPHA])
+    sum_below(heap, len(raw))
+    summary[_SMALLEST] = summary[_SMALLEST_COUNT] = 0
+    summary[_RAW_SUMS_STALE] = True
 
 
-@brief
+@kernel
 def _weights(
-    masses: np.ndarray, smallest: float, beta: float, slots: np.ndarray, out: np.ndarray
+    masses: np.ndarray, summary: np.ndarray, beta: float, slots: np.ndarray, out: np.ndarray
 ) -> None:
     for slot in slots:
         prefetch(np.int64(masses.ctypes.data) + 8 * slot)
+    # The search is rare, since the smallest mass is the least likely to be drawn and updated.
+    if not summary[_SMALLEST_COUNT]:
+        _find_smallest(masses, summary)
     for i, slot in enumerate(slots):
-        out[i] = (smallest / masses[slot]) ** beta
+        out[i] = (summary[_SMALLEST] / masses[slot]) ** beta
 
 
-@brief
+@kernel
+def _find_smallest(masses: np.ndarray, summary: np.ndarray) -> None:
+    least = np.inf
+    count = 0
+    for mass in masses:
+        if 0 < mass <= least:
+            count = count + 1 if mass == least else 1
+            least = mass
+    summary[_SMALLEST] = least
+    summary[_SMALLEST_COUNT] = count
+
+
+@kernel
 def _first_bad(values: np.ndarray, limit: float) -> int:
     for i, value in enumerate(values):
         if not 0 <= value <= limit:

@@ -6,13 +6,14 @@ that its stream had written before it; its slot is that position modulo `stream_
 
 import bisect
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay.core.columns import Column
 from replay.core.fields import Field
 from replay.core.jit import kernel
+from replay.util.checks import whole_number
 
 
 class Span(NamedTuple):
@@ -40,6 +41,26 @@ class Ring:
         # moving to a larger ring makes positions start again.
         self.key_offsets = np.zeros(num_streams, np.int64)
 
+    def check_stream(self, stream: Any) -> int:
+        """A caller's `stream` as an int, or an error."""
+        number = stream if type(stream) is int else whole_number("stream", stream, 0)
+        if not 0 <= number < self.num_streams:
+            raise ValueError(f"stream must be in [0, {self.num_streams}), got {stream}.")
+        return number
+
+    def check_streams(self, streams: Any) -> np.ndarray:
+        """A caller's distinct `streams` as int64, or an error. None stands for all."""
+        if streams is None:
+            return np.arange(self.num_streams)
+        array = np.asarray(streams)
+        numbers = set(array.tolist()) if array.ndim == 1 else set()
+        whole = array.shape == (len(numbers),) and (array.dtype.kind in "iu" or not numbers)
+        if not whole or (numbers and not 0 <= min(numbers) <= max(numbers) < self.num_streams):
+            raise ValueError(
+                f"streams must list different numbers in [0, {self.num_streams}), got {streams}."
+            )
+        return array.astype(np.int64)
+
     def held(self) -> np.ndarray:
         """How many rows each stream holds."""
         return np.minimum(self.counts, self.stream_capacity)
@@ -51,6 +72,11 @@ class Ring:
     def newest(self, stream: int) -> int:
         """The slot that a stream wrote last."""
         return stream * self.stream_capacity + (self.counts.item(stream) - 1) % self.stream_capacity
+
+    def newest_slots(self) -> np.ndarray:
+        """`newest` for every stream."""
+        size = self.stream_capacity
+        return np.arange(self.num_streams) * size + (self.counts - 1) % size
 
     def slots_of(self, keys: np.ndarray) -> tuple[np.ndarray, int]:
         """The slot of each key, or -1 where its row is gone; and how many those are."""
@@ -68,6 +94,7 @@ def _slots_of(
 ) -> int:
     gone = 0
     for i, key in enumerate(keys):
+        # Dividing is slow, and one stream needs none.
         position, stream = divmod(key, len(counts)) if len(counts) > 1 else (key, 0)
         position -= offsets[stream]
         alive = max(0, counts[stream] - size) <= position < counts[stream]
@@ -107,20 +134,24 @@ def slots_in_order(count: int, stream_capacity: int, stream: int = 0) -> np.ndar
     return stream * stream_capacity + positions % stream_capacity
 
 
-def resize(counts: np.ndarray, old: int, new: int) -> tuple[np.ndarray, list[Span]]:
-    """The counters and the moves that put the newest rows into streams of another capacity.
+def resize(
+    counts: np.ndarray, old: int, new: int, keep_oldest: bool = False
+) -> tuple[np.ndarray, np.ndarray, list[Span]]:
+    """How the newest rows, or the oldest, go into streams of another capacity.
 
-    Positions are kept, unless a stream that has wrapped would not fill its new slots.
+    Returns the new counters, how much lower each stream's positions become, and the moves.
+    Positions are kept, unless the rows would then not be all that their counter implies.
     """
-    new_counts = np.where(old < new, np.minimum(counts, old), counts)
+    held = np.minimum(counts, old)
+    kept = np.minimum(held, new)
+    ends = counts - (held - kept if keep_oldest else 0)  # The position after the last row kept.
+    new_counts = np.where(kept < new, kept, ends)
     spans = []
-    for stream, (count, new_count) in enumerate(
-        zip(counts.tolist(), new_counts.tolist(), strict=True)
-    ):
-        left = min(count, old, new)
+    for stream, (left, end, count) in enumerate(np.stack([kept, ends, new_counts], 1).tolist()):
         while left:
-            source, target = (count - left) % old, (new_count - left) % new
+            source = (end - left) % old
+            target = (count - left) % new
             length = min(left, old - source, new - target)
             spans.append(Span(stream * old + source, stream * new + target, length))
             left -= length
-    return new_counts, spans
+    return new_counts, ends - new_counts, spans

@@ -1,4 +1,4 @@
-"""Drawing start slots, uniformly or by priority. Each sampler owns its generator.
+"""Drawing start slots, uniformly or by priority.
 
 A sampler knows nothing of episodes. It is handed a rule that says which slots are acceptable,
 and returns fewer slots than were asked for if it cannot find them.
@@ -9,12 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replay.core.jit import brief, prefetch, prepared
+from replay.core.jit import kernel, prepared
+from replay.core.memory import prefetch
 from replay.core.priorities import Priorities
+from replay.core.randomness import Randomness
 from replay.core.ring import Ring, slots_in_order
+
+_NO_SLOTS = np.empty(0, np.int64)
 
 
 def accept_all(slots: np.ndarray) -> np.ndarray:
+    """The rule that rejects nothing. Samplers know it, and draw no spare slots for it."""
     return np.ones(len(slots), np.bool_)
 
 
@@ -22,33 +27,22 @@ class Rule(NamedTuple):
     """Which slots may be drawn."""
 
     accepts: Callable[[np.ndarray], np.ndarray]
-    # The oldest and the newest rows of each stream that are never acceptable.
+    # How many of the oldest and of the newest rows of each stream are never acceptable.
     margins: tuple[int, int] = (0, 0)
     # After this many rejections a uniform sampler gives up. None means only if no slot will do.
     max_rejections: int | None = None
 
 
-class Guesses(NamedTuple):
-    """The first round of a sampler's `draw`, for a caller who sifts the slots."""
+class FirstRound(NamedTuple):
+    """The slots that a sampler's `draw` would try first, for a caller that checks them itself."""
 
-    fractions: np.ndarray
+    fractions: np.ndarray  # The caller fills these with random numbers below 1.
     slots: np.ndarray
     choose: Callable[[], object]  # Turns the fractions into slots. False if there are none.
 
-    def make(self, generator: np.random.Generator, suffice: Callable[[], bool]) -> bool:
-        """Fills `slots`, and says whether they will do. Failing leaves no trace."""
-        generator.random(out=self.fractions)
-        if self.choose() and suffice():
-            return True
-        _take_back(generator, len(self.fractions))
-        return False
-
-
-def _take_back(generator: np.random.Generator, draws: int) -> None:
-    generator.bit_generator.advance(-draws)  # type: ignore[attr-defined]
-
 
 def _with_spares(count: int) -> int:
+    """How many slots to try, so that `count` of them are almost always acceptable."""
     return count + count // 4 + 4
 
 
@@ -57,36 +51,41 @@ class UniformSampler:
 
     priorities = None
 
-    def __init__(self, ring: Ring, generator: np.random.Generator) -> None:
+    def __init__(self, ring: Ring, randomness: Randomness) -> None:
+        self.randomness = randomness
         self._ring = ring
-        self.generator = generator
-        self._ends = np.empty_like(ring.counts)
+        self._ends = np.empty_like(ring.counts)  # Scratch memory for `_spread`.
 
-    def guesses(self, count: int) -> Guesses:
+    def first_round(self, count: int) -> FirstRound:
         """Room for `count` slots, and some to spare."""
-        ring, size = self._ring, _with_spares(count)
-        room = np.empty(size), np.empty(size, np.int64)
+        ring = self._ring
+        fractions = np.empty(_with_spares(count))
+        slots = np.empty(len(fractions), np.int64)
         rows = ring.counts, ring.stream_capacity, 0, 0, self._ends
-        return Guesses(*room, prepared(_spread, *rows, *room))
+        return FirstRound(fractions, slots, prepared(_spread, *rows, fractions, slots))
 
     def draw(self, count: int, rule: Rule) -> np.ndarray:
-        ring, (accepts, (oldest, newest), limit) = self._ring, rule
-        found, tried = _NONE, 0
+        """Guesses slots in ever larger rounds, until `count` of them were acceptable."""
+        ring = self._ring
+        accepts, (oldest, newest), limit = rule
+        found = _NO_SLOTS
+        tried = 0
         size = count if accepts is accept_all else _with_spares(count)
         while True:
             slots = np.empty(size, np.int64)
-            fractions = self.generator.random(size)
+            fractions = self.randomness.generator().random(size)
             choices = _spread(
                 ring.counts, ring.stream_capacity, oldest, newest, self._ends, fractions, slots
             )
             if not choices:  # Asking too early leaves later draws as they would have been.
-                _take_back(self.generator, size)
+                self.randomness.take_back(size)
                 return found
             if accepts is accept_all:
                 return slots
             accepted = accepts(slots)
-            if limit is not None and tried - len(found) + size >= limit:
-                accepted &= np.cumsum(~accepted) + tried - len(found) < limit
+            rejected = tried - len(found)
+            if limit is not None and rejected + size >= limit:  # Slots past the limit don't count.
+                accepted &= np.cumsum(~accepted) + rejected < limit
             found = np.concatenate((found, slots[accepted])) if tried else slots[accepted]
             tried += size
             if len(found) >= count:
@@ -99,57 +98,50 @@ class UniformSampler:
 
     def _draw_from_list(self, count: int, rule: Rule) -> np.ndarray:
         """For when acceptable slots are so rare that listing them costs less than guessing."""
-        ring, (oldest, newest) = self._ring, rule.margins
-        counts, size = ring.counts.tolist(), ring.stream_capacity
-        streams = (slots_in_order(added, size, stream) for stream, added in enumerate(counts))
+        oldest, newest = rule.margins
+        size = self._ring.stream_capacity
+        counts = enumerate(self._ring.counts.tolist())
+        streams = (slots_in_order(added, size, stream) for stream, added in counts)
         slots = np.concatenate([held[oldest : max(0, len(held) - newest)] for held in streams])
         slots = slots[rule.accepts(slots)]
-        return self.generator.choice(slots, count) if len(slots) else slots
+        return self.randomness.generator().choice(slots, count) if len(slots) else slots
 
 
 class PrioritizedSampler:
     """Acceptable slots are drawn in proportion to their mass, one from each equal stratum."""
 
-    def __init__(self, priorities: Priorities, generator: np.random.Generator) -> None:
+    def __init__(self, priorities: Priorities, randomness: Randomness) -> None:
+        self.randomness = randomness
         self.priorities = priorities
         self.beta = 0.5
-        self.generator = generator
 
-    def guesses(self, count: int) -> Guesses:
-        """Room for one slot of each stratum."""
-        room = np.empty(count), np.empty(count, np.int64)
-        return Guesses(*room, self.priorities.masses.finder(*room))
+    def first_round(self, count: int) -> FirstRound:
+        """Room for one slot of each stratum. There are no spares, so all must be acceptable."""
+        fractions = np.empty(count)
+        slots = np.empty(count, np.int64)
+        return FirstRound(fractions, slots, self.priorities.masses.finder(fractions, slots))
 
     def draw(self, count: int, rule: Rule) -> np.ndarray:
+        """Draws once from each stratum, and then again from the whole for each rejected slot."""
         tree = self.priorities.masses
         if tree.total == 0:
-            return _NONE
-        slots = tree.find(self.generator.random(count), stratified=True)
+            return _NO_SLOTS
+        slots = tree.find(self.randomness.generator().random(count), stratified=True)
         if rule.accepts is accept_all:
             return slots
-        accepted = rule.accepts(slots)
-        if np.count_nonzero(accepted) == count:
-            return slots
-        return self._redraw(slots, np.flatnonzero(~accepted), rule)
+        places = np.flatnonzero(~rule.accepts(slots))
+        rejected = _NO_SLOTS  # Left out of later rounds, so that their mass cannot stall the draw.
+        while len(places):
+            rejected = np.union1d(rejected, slots[places])
+            fractions = self.randomness.generator().random(len(places))
+            slots[places], total = tree.find_without(rejected, fractions)
+            if total == 0:
+                self.randomness.take_back(len(places))
+                return _NO_SLOTS
+            places = places[~rule.accepts(slots[places])]
+        return slots
 
-    def _redraw(self, slots: np.ndarray, rejected: np.ndarray, rule: Rule) -> np.ndarray:
-        """Hides each rejected slot until the batch is whole, so its mass cannot stall the draw."""
-        tree = self.priorities.masses
-        hidden = []
-        try:
-            while len(rejected):
-                hidden.append((slots[rejected], tree.leaves[slots[rejected]]))
-                tree.set_many(slots[rejected], np.zeros(len(rejected)))
-                if tree.total == 0:
-                    return _NONE
-                slots[rejected] = tree.find(self.generator.random(len(rejected)))
-                rejected = rejected[~rule.accepts(slots[rejected])]
-            return slots
-        finally:
-            for leaves, masses in hidden:
-                tree.set_many(leaves, masses)
-
-    def describer(
+    def weigher(
         self, slots: np.ndarray, raw: np.ndarray, weights: np.ndarray
     ) -> Callable[[], None]:
         """A function that fills in the slots' raw priorities, and a weight for each run of them.
@@ -159,25 +151,19 @@ class PrioritizedSampler:
         """
         ratios = np.empty(len(weights))
         known = self.priorities.raw, self.priorities.masses.leaves
-        look_up = prepared(_describe, *known, slots, raw, ratios)
+        look_up = prepared(_mass_ratios, *known, slots, raw, ratios)
 
-        def describe() -> None:
+        def weigh() -> None:
             look_up()
-            weights[:] = ratios**self.beta
+            weights[:] = ratios**self.beta  # numpy's power is vectorised, and numba's is not.
 
-        return describe
+        return weigh
 
 
 Sampler = UniformSampler | PrioritizedSampler
-_NONE = np.empty(0, np.int64)
 
 
-def make_generator(seed: int | None) -> np.random.Generator:
-    """Without a seed, one comes from numpy's global state, so that `np.random.seed` works."""
-    return np.random.default_rng(np.random.randint(2**31, size=4) if seed is None else seed)
-
-
-@brief
+@kernel
 def _spread(
     counts: np.ndarray,
     size: int,
@@ -195,17 +181,25 @@ def _spread(
     if total:
         for i, fraction in enumerate(fractions):
             choice = min(np.int64(fraction * total), total - 1)
-            low, high = 0, len(ends) - 1
-            while low < high:
-                middle = (low + high) // 2
-                low, high = (middle + 1, high) if ends[middle] <= choice else (low, middle)
-            position = np.uint64(counts[low] - newest - (ends[low] - choice))
-            out[i] = low * size + np.int64(position % np.uint64(size))
+            stream = _first_above(ends, choice)
+            position = np.uint64(counts[stream] - newest - (ends[stream] - choice))
+            out[i] = stream * size + np.int64(position % np.uint64(size))
     return total
 
 
-@brief
-def _describe(
+@kernel
+def _first_above(ends: np.ndarray, value: int) -> int:
+    """The first place in sorted `ends` that holds more than `value`. There must be one."""
+    low = 0
+    high = len(ends) - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if ends[middle] <= value else (low, middle)
+    return low
+
+
+@kernel
+def _mass_ratios(
     priorities: np.ndarray,
     masses: np.ndarray,
     slots: np.ndarray,
@@ -214,7 +208,8 @@ def _describe(
 ) -> None:
     for slot in slots:
         prefetch(np.int64(priorities.ctypes.data) + 8 * slot)
-    run, smallest = len(slots) // len(ratios), np.inf
+    run = len(slots) // len(ratios)
+    smallest = np.inf
     for i in range(len(ratios)):
         ratios[i] = masses[slots[i * run]]
         smallest = min(smallest, ratios[i])

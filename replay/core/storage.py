@@ -10,9 +10,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from replay.core.columns import Column, DiskColumn, MemoryColumn, prepare_directory
-from replay.core.compressed import MIN_ROW_BYTES, CompressedColumn
+from replay.core.columns import Column, MemoryColumn
+from replay.core.disk import DiskColumn, prepare_directory
+from replay.core.encoded import MIN_ROW_BYTES, EncodedColumn
 from replay.core.fields import Field
+from replay.util.paths import Location, local_path, path_or_url
 
 KINDS = ("memory", "compressed", "disk")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -23,7 +25,7 @@ def make_columns(
     capacity: int,
     num_streams: int,
     kind: str,
-    directory: str | os.PathLike[str] | None,
+    directory: Location | None,
 ) -> dict[str, Column]:
     """A column of the given kind for each field."""
     if kind not in KINDS:
@@ -31,11 +33,13 @@ def make_columns(
     if kind == "disk":
         if directory is None:
             raise ValueError("storage='disk' needs storage_dir, the folder for its files.")
-        return _on_disk(fields, capacity, Path(directory).expanduser().absolute())
+        return _on_disk(fields, capacity, local_path(directory, "storage_dir").absolute())
+    if directory is not None:
+        warnings.warn(f"storage_dir has no effect with storage={kind!r}.", stacklevel=2)
     packed = {f.name for f in fields if kind == "compressed" and f.nbytes >= MIN_ROW_BYTES}
     _warn_if_too_large(capacity * sum(f.nbytes for f in fields if f.name not in packed))
     return {
-        field.name: CompressedColumn(field, capacity, num_streams)
+        field.name: EncodedColumn(field, capacity, num_streams)
         if field.name in packed
         else MemoryColumn(_zeros(field, capacity))
         for field in fields
@@ -58,10 +62,10 @@ def _zeros(field: Field, capacity: int) -> np.ndarray:
         raise MemoryError(f"No room for {capacity:,} rows of {field.name}.") from None
 
 
-def named_files(fields: Sequence[Field], capacity: int, prefix: str) -> dict[str, Column]:
+def named_files(fields: Sequence[Field], capacity: int, prefix: Location) -> dict[str, Column]:
     """Columns on disk, in the files `<prefix>_<field>.dat`, which are left behind."""
-    directory, start = os.path.split(prefix)
-    return _on_disk(fields, capacity, Path(directory).absolute(), start)
+    directory, start = os.path.split(path_or_url(prefix))
+    return _on_disk(fields, capacity, local_path(directory, "mmap_prefix").absolute(), start)
 
 
 def _on_disk(
@@ -96,7 +100,7 @@ def _warn_if_too_large(needed: int) -> None:
     if needed > available:
         warnings.warn(
             f"When full, this replay buffer needs {needed / 1e9:,.2f} GB of memory, but only "
-            f"{available / 1e9:,.2f} GB of RAM is available. Lower replay_capacity, or use "
+            f"{available / 1e9:,.2f} GB of RAM is available. Lower the capacity, or use "
             "storage='compressed' or storage='disk'.",
             RuntimeWarning,
             stacklevel=2,

@@ -11,21 +11,22 @@ from typing import Any, Self
 import gin
 import numpy as np
 
-from replay.buffer import arguments
 from replay.buffer.schema import ReplayElement
+from replay.buffer.source import Areas, Request, Source
 from replay.checkpoint import remove
 from replay.circular_replay_buffer import CHECKPOINT_DURATION, MAX_SAMPLE_ATTEMPTS, Shape
-from replay.compat.subclasses import of_lane
-from replay.core.samplers import make_generator
+from replay.compat import arguments
+from replay.compat.intake import of_lane
+from replay.compat.persistence import stale_suffix
+from replay.core.randomness import make_generator
 from replay.distributed import drawing, saving
 from replay.distributed.cluster import connect
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import Layout
-from replay.distributed.limiter import RateLimiter, not_negative
+from replay.distributed.limiter import RateLimiter
 from replay.distributed.priorities import Prioritizing
 from replay.distributed.writer import Writer
-from replay.staging import Request
-from replay.util.checks import optional_whole_number, whole_number
+from replay.util.checks import not_negative, optional_whole_number, whole_number
 from replay.util.folders import Location
 
 _BLOCK_SIZE = 64
@@ -37,7 +38,7 @@ _NOT_PASSED_ON = frozenset(
 
 
 @gin.configurable(denylist=arguments.SET_BY_THE_AGENT)
-class ShardedReplayBuffer(Prioritizing):
+class ShardedReplayBuffer(Prioritizing, Source):
     """`num_shards` ordinary buffers on Ray, which `num_writers` streams fill.
 
     It takes a local buffer's arguments, and these:
@@ -107,8 +108,11 @@ class ShardedReplayBuffer(Prioritizing):
         stream_capacity = whole_number("replay_capacity", replay_capacity) // writers
         self._layout = Layout(shards, writers, stream_capacity, bool(prioritized), options)
         self._template = self._layout.template()
+        self._retention = self._template._checkpoint_duration, self._template._keep_every
         self._timeout = None if timeout is None else not_negative("timeout", timeout)
         self._max_staleness = not_negative("max_staleness", max_staleness)
+        self._batch_size = self._template._batch_size
+        self._areas = Areas()
         self.beta = beta
         # Guards the fleet and the own writers. It is not held while the limiter is waited for.
         self._lock = threading.RLock()
@@ -142,7 +146,7 @@ class ShardedReplayBuffer(Prioritizing):
         args = args if priority is None else (*args, priority)
         with self._lock:
             writers = [self._own_writer(stream) for stream in streams]
-            self._template._intake.rows(args, episode_end, len(writers))
+            self._template._row_intake().rows(args, episode_end, len(writers))
             for lane, writer in enumerate(writers):
                 ends = bool(of_lane(episode_end, lane))
                 writer.add(*(of_lane(arg, lane) for arg in args), episode_end=ends)
@@ -168,23 +172,26 @@ class ShardedReplayBuffer(Prioritizing):
 
     def sample(self, batch_size: int | None = None) -> dict[str, Any]:
         """A local buffer's `sample`, once the limiter allows it. Rows are in order of shard."""
-        return self._draw(Request("sample", (self._template._count(batch_size),)))
+        return self._draw(Request("sample", (self._count(batch_size),)))
 
     def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
         """A local buffer's `sample_sequences`. The limiter counts each as one sample."""
-        sizes = self._template._count(batch_size), whole_number("length", length)
+        sizes = self._count(batch_size), whole_number("length", length)
         return self._draw(Request("sample_sequences", sizes))
 
     def sample_transition_batch(self, batch_size: int | None = None) -> tuple[Any, ...]:
         """Dopamine's tuple, which `get_transition_elements` describes."""
-        request = Request("sample_transition_batch", (self._template._count(batch_size),))
+        request = Request("sample_transition_batch", (self._count(batch_size),))
         return tuple(self._draw(request).values())
 
     def get_transition_elements(self, batch_size: int | None = None) -> list[ReplayElement]:
         return self._template.get_transition_elements(batch_size)
 
-    def _sample_elements(self, batch_size: int | None, length: int | None) -> list[ReplayElement]:
-        return self._template._sample_elements(batch_size, length)
+    def _can_plan(self) -> bool:
+        return False
+
+    def _batch_specs(self, request: Request) -> dict[str, Any]:
+        return self._template._batch_specs(request)
 
     def _draw(self, request: Request) -> dict[str, Any]:
         deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
@@ -249,7 +256,7 @@ class ShardedReplayBuffer(Prioritizing):
         number = whole_number("iteration_number", iteration_number, -math.inf)
         with self._flushed() as fleet:
             saving.save(fleet, self._layout, checkpoint_dir, str(number), self.beta)
-            if (stale := self._template._stale_suffix(number)) is not None:
+            if (stale := stale_suffix(number, *self._retention)) is not None:
                 remove(checkpoint_dir, stale)
 
     def load(self, checkpoint_dir: Location, suffix: int | str, *, strict: bool = False) -> None:
@@ -257,6 +264,7 @@ class ShardedReplayBuffer(Prioritizing):
         with self._flushed() as fleet:
             self.beta = saving.load(fleet, self._layout, checkpoint_dir, suffix, strict)
             self._own_writers.clear()
+        self._areas.restore()
 
     def close(self) -> None:
         """Ends the shards, and any local Ray that nothing else has asked for."""

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from replay.buffer.source import Request
 from replay.core.outputs import aligned_empty
 from replay.core.sum_tree import Tree
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import Layout
-from replay.staging import Request
 from replay.util import nest
 
 

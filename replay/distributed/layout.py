@@ -69,4 +69,4 @@ class Layout:
 
     def _build(self, **own: Any) -> Any:
         cls = OutOfGraphPrioritizedReplayBuffer if self.prioritized else OutOfGraphReplayBuffer
-        return cls(**self.options | own)
+        return cls._without_gin(**self.options | own)

@@ -1,13 +1,11 @@
 """The rule that keeps sampling and writing in step, and how shards share the room to write."""
 
 import math
-import numbers
-from typing import Any
 
 import gin
 import numpy as np
 
-from replay.util.checks import whole_number
+from replay.util.checks import not_negative, whole_number
 
 
 @gin.configurable
@@ -62,12 +60,6 @@ def share_out(
     taken = np.maximum(granted, rows)
     wanted, free = np.maximum(fair - taken, 0), max(limit - taken.sum(), 0)
     return np.minimum(fair, taken + wanted * free / wanted.sum()) if wanted.sum() > free else fair
-
-
-def not_negative(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"{name} must be a finite number that is not negative, got {value!r}.")
-    return float(value)
 
 
 _RATIO = "samples_per_insert"

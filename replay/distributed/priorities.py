@@ -8,7 +8,7 @@ import numpy as np
 
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import Layout
-from replay.distributed.limiter import not_negative
+from replay.util.checks import not_negative
 
 _MOST_UPDATES_HELD = 8
 

@@ -108,7 +108,7 @@ class Shard:
             if self._generation is None:
                 return None
             self._allowance = order.allowance
-            if (priorities := self._buffer._engine.sampler.priorities) is not None:
+            if (priorities := self._buffer._engine.priorities) is not None:
                 priorities.largest_seen = max(priorities.largest_seen, order.largest_priority)
             for keys, values in order.updates:
                 self._buffer.update_priorities(keys, values)
@@ -133,7 +133,7 @@ class Shard:
             return dict(zip(buffer._tuple_names, batch, strict=True))
         if self._layout.prioritized:
             starts = batch["indices"].reshape(count, -1)[:, 0]
-            batch["weights"] = buffer._engine.sampler.priorities.masses.leaves[starts]
+            batch["weights"] = buffer._engine.priorities.masses.leaves[starts]
         return batch
 
     def _by_slot(self, method: str, *args: np.ndarray) -> Any:
@@ -160,7 +160,7 @@ class Shard:
     def _compile_kernels(self) -> None:
         """Works a tiny buffer: a shard that compiled in mid-call would pass for a dead one."""
         with self._layout.template() as buffer:
-            buffer._engine.add(0, buffer._intake._zeros, STEP | TERMINAL, 1.0)
+            buffer._engine.add(0, buffer._row_intake().zeros, STEP | TERMINAL, 1.0)
             Streams(buffer._engine, [Position()], 1).mass()
             keys = buffer.sample()["keys"]
             if self._layout.prioritized:
@@ -168,8 +168,8 @@ class Shard:
 
     def _has_strictly_valid_mass(self) -> bool:
         engine = self._buffer._engine
-        valid = self._buffer._strictly_valid(np.arange(engine.ring.capacity))
-        priorities = engine.sampler.priorities
+        valid = self._buffer._assignable.are_valid(np.arange(engine.ring.capacity))
+        priorities = engine.priorities
         return bool((valid if priorities is None else priorities.raw[valid]).any())
 
     def _restore(self, sources: list[Source]) -> int:
@@ -191,7 +191,7 @@ class Shard:
     def _status(self) -> Status:
         assert self._generation is not None
         engine, streams, told = self._buffer._engine, self._streams, tuple(self._warnings)
-        priorities = engine.sampler.priorities
+        priorities = engine.priorities
         self._warnings.clear()
         return Status(
             self._generation,

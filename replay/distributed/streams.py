@@ -65,8 +65,8 @@ class Streams:
         if block.continues and engine.padding and not engine.episodes.is_open(stream):
             self._headless[stream] = []
         priorities = block.priorities
-        if engine.sampler.priorities is not None:
-            largest = max(engine.sampler.priorities.largest_seen, priorities.max())
+        if engine.priorities is not None:
+            largest = max(engine.priorities.largest_seen, priorities.max())
             priorities = np.where(priorities == LARGEST, largest, priorities)
         columns = [_as_rows(column) for column in block.columns]
         for flags, priority, *values in zip(
@@ -83,22 +83,20 @@ class Streams:
 
     def mass(self) -> float:
         """The mass of the steps that may be drawn; without priorities, their number."""
-        episodes, priorities = self._engine.episodes, self._engine.sampler.priorities
+        episodes = self._engine.episodes
+        priorities = self._engine.priorities
         edges = self._edges()
-        edges = edges[~episodes.sampleable(edges)]
+        edges = edges[~self._engine.windows.drawable(edges)]
         if priorities is None:
             return episodes.steps - int(np.count_nonzero(episodes.flags[edges] & STEP))
         # Subtracting instead would lose a small mass beside a large one.
-        tree, hidden = priorities.masses, priorities.masses.leaves[edges]
-        tree.set_many(edges, np.zeros(len(edges)))
-        total = tree.total
-        tree.set_many(edges, hidden)
-        return total
+        return priorities.masses.find_without(edges, np.empty(0))[1]
 
     def _edges(self) -> np.ndarray:
         """The slots on either side of each stream's cursor: only there can a step be undrawable."""
-        ring, episodes = self._engine.ring, self._engine.episodes
-        size, around = ring.stream_capacity, np.arange(-episodes.horizon, episodes.stack_size - 1)
+        ring = self._engine.ring
+        windows = self._engine.windows
+        size, around = ring.stream_capacity, np.arange(-windows.horizon, windows.stack_size - 1)
         firsts = np.arange(ring.num_streams) * size
         return (firsts[:, None] + (ring.counts[:, None] + around) % size).reshape(-1)
 
@@ -123,15 +121,14 @@ class Streams:
         slots.append(engine.ring.newest(stream))
         is_open = engine.episodes.is_open(stream)
         for slot in slots[:-1] if is_open else slots[: engine.padding]:
-            engine.episodes.steps -= int(engine.episodes.flags[slot]) & STEP
-            engine.episodes.flags[slot] = 0
+            engine.episodes.assign(np.array([slot]), 0)
             self._clear_priority(slot)
         if not is_open or len(slots) > engine.padding:
             del self._headless[stream]
 
     def _clear_priority(self, slot: int) -> None:
-        if self._engine.sampler.priorities is not None:
-            self._engine.sampler.priorities.set(slot, 0.0)
+        if self._engine.priorities is not None:
+            self._engine.priorities.set(slot, 0.0)
 
 
 def _as_rows(column: np.ndarray) -> list | np.ndarray:

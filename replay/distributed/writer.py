@@ -42,7 +42,7 @@ class Writer:
         self._shard, self._block_size, self._limited = shard, block_size, limited
         self._place, self._timeout = layout.place_of(number), timeout
         template = layout.template()
-        self._intake, self._fields = template._intake, template._schema.fields
+        self._intake, self._fields = template._row_intake(), template._schema.fields
         self._prioritized = layout.prioritized
         self._name = secrets.randbits(62) + 1
         self._sent, self._is_open = 0, False
@@ -67,7 +67,7 @@ class Writer:
         """A buffer's `add`. After a TimeoutError the row is not added, and none is lost."""
         given = (observation, action, reward, terminal, *args)
         if priority is not None:
-            given = (*given, priority)
+            given = self._intake.with_priority(given, priority)
         values, flags, priority = self._intake.row(given, episode_end)
         if self._prioritized and isinstance(given[-1], str):
             priority = LARGEST
@@ -77,7 +77,7 @@ class Writer:
         """A buffer's `end_episode`."""
         args = self._intake.final_args(final_observation)
         if self._is_open and final_observation is None:
-            self._append(self._intake._zeros, CUT, 0.0)
+            self._append(self._intake.zeros, CUT, 0.0)
         elif self._is_open:
             self.add(*args, episode_end=True)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.samplers import make_generator
+from replay.core.randomness import make_generator
 from replay.drivers.policies import PyPolicy
 from replay.drivers.specs import ArraySpec, BoundedArraySpec
 from replay.drivers.time_steps import TimeStep

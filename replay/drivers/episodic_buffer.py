@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.samplers import make_generator
+from replay.core.randomness import make_generator
 from replay.drivers.bridge import on_host, shape_of, tensorflow, untraced
 from replay.drivers.episode_store import NO_EPISODE, EpisodeStore
 from replay.drivers.passes import Pass

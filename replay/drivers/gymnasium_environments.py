@@ -12,6 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
+from replay.buffer import vector_envs
 from replay.drivers.environments import PyEnvironment
 from replay.drivers.specs import BoundedArraySpec
 from replay.drivers.time_steps import FIRST, LAST, MID, TimeStep, restart
@@ -153,11 +154,7 @@ class GymnasiumVectorEnvironment(_Adapter):
         lanes = (env.num_envs,)
         super().__init__(env, env.single_observation_space, env.single_action_space, seed, lanes)
         self._copy_action = _copier(self._action_spec, lanes)
-        # Several vector environments can share one metadata dict, so their own word comes first.
-        own = getattr(env.unwrapped, "autoreset_mode", None)
-        self._mode = AutoresetMode(
-            own or env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        )
+        self._mode = vector_envs.autoreset_mode(env)
         self._ended = np.zeros(env.num_envs, bool)
         self._warned = False
 
@@ -175,7 +172,7 @@ class GymnasiumVectorEnvironment(_Adapter):
         starting = self._ended
         if self._mode is AutoresetMode.DISABLED and starting.any():
             self.gym.reset(options={"reset_mask": starting.copy()})  # Or it refuses to step.
-        began = _episode_starts(self._info)
+        began = vector_envs.episode_starts(self._info)
         observation, *outcome, self._info = self.gym.step(self._copy_action(action))
         self._require_lanes_in_order()
         observation = self._copy(observation)
@@ -183,7 +180,7 @@ class GymnasiumVectorEnvironment(_Adapter):
         terminated = terminated.astype(bool)
         self._ended = np.logical_or(terminated, truncated) & ~starting
         if self._mode is AutoresetMode.NEXT_STEP and began is not None:
-            self._require_resets(starting & (began == _episode_starts(self._info)))
+            self._require_resets(starting & (began == vector_envs.episode_starts(self._info)))
         if self._mode is not AutoresetMode.NEXT_STEP and starting.any():
             observation = self._restart(starting, observation)
         if self._mode is AutoresetMode.SAME_STEP:
@@ -196,10 +193,7 @@ class GymnasiumVectorEnvironment(_Adapter):
         )
 
     def _require_lanes_in_order(self) -> None:
-        ids = self._info.get("env_id")
-        # With a mask beside it, the key is one that the single environments reported themselves.
-        if ids is None or "_env_id" in self._info:
-            return
+        ids = vector_envs.lanes_of(self._info, self.batch_size)
         if not np.array_equal(ids, np.arange(self.batch_size)):
             raise ValueError(
                 f"{self.gym} is asynchronous: it answered for env_id {ids}, but a driver steps all "
@@ -243,10 +237,3 @@ class GymnasiumVectorEnvironment(_Adapter):
         if not self._warned:
             self._warned = True
             warnings.warn(f"{problem}. The next episode's first one stands in.", stacklevel=2)
-
-
-def _episode_starts(info: dict[str, Any]) -> Any:
-    """The frame at which each lane of ALE's vector environment was last reset; None for others."""
-    if "env_id" not in info or "episode_frame_number" not in info:
-        return None
-    return np.asarray(info["frame_number"]) - np.asarray(info["episode_frame_number"])

@@ -7,12 +7,12 @@ from typing import Any, Self
 import numpy as np
 
 from replay.core.engine import Engine
-from replay.core.episodes import STEP, Episodes
+from replay.core.episodes import STEP
 from replay.core.gather import Gather, Move
 from replay.core.outputs import aligned_empty
-from replay.core.ring import Ring, slots_in_order
-from replay.core.samplers import Rule, UniformSampler, make_generator
-from replay.core.storage import make_columns
+from replay.core.randomness import Randomness
+from replay.core.ring import slots_in_order
+from replay.core.samplers import Rule
 from replay.drivers.bridge import on_host, untraced
 from replay.drivers.specs import with_leading
 from replay.drivers.trajectory_buffer import BufferInfo, Shape, TrajectoryBuffer
@@ -44,11 +44,11 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
         super().__init__(data_spec, scope, device, dataset_drop_remainder, dataset_window_shift)
         self.batch_size = lanes = whole_number("batch_size", batch_size)
         self.capacity = lanes * whole_number("max_length", max_length)
-        fields, generator = self._layout.fields, make_generator(seed)
-        columns = make_columns(fields, self.capacity, lanes, storage, storage_dir)
-        ring = Ring(fields, columns, self.capacity, lanes)
+        options: dict[str, Any] = {"storage": storage, "storage_dir": storage_dir}
         # To the engine a lane is one endless episode, since windows may cross the real ones.
-        self._engine = Engine(ring, Episodes(ring, 1, 1, 1.0), UniformSampler(ring, generator))
+        self._engine = Engine(
+            self._layout.fields, self.capacity, Randomness(seed), num_streams=lanes, **options
+        )
         self._lanes, self._flags = np.arange(lanes), np.full(lanes, STEP, np.uint8)
 
     @untraced
@@ -93,7 +93,7 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
                     f"Cannot sample windows of {length} rows: each lane holds {held}. Add more."
                 )
             starts = engine.sampler.draw(math.prod(batch), Rule(_any_slot, (0, length - 1)))
-            slots = engine.episodes.following(starts, length).reshape(batch + steps)
+            slots = engine.windows.following(starts, length).reshape(batch + steps)
             rows = self._read(slots)
         ids = count - 1 - (count - 1 - slots) % ring.stream_capacity
         return rows, BufferInfo(ids, np.full(batch, 1 / (self.batch_size * (held - length + 1))))
@@ -111,7 +111,7 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
         moves = []
         for field in self._layout.fields:
             out = aligned_empty(slots.shape + field.shape, field.dtype)
-            moves.append(Move(ring.columns[field.name].source(), field, grid, 1, out))
+            moves.append(Move(ring.columns[field.name].place(), field, grid, 1, out))
         Gather(moves).run()
         return self._layout.record(move.out for move in moves)
 
@@ -119,9 +119,7 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
         return self._engine.episodes.steps
 
     def _clear(self) -> None:
-        with self._engine.lock:
-            self._engine.prepare_to_edit()
-            self._engine.forget()
+        self._engine.clear()
 
 
 def _any_slot(slots: np.ndarray) -> np.ndarray:

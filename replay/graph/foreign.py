@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from replay.buffer.schema import ReplayElement
+from replay.buffer.schema import specs_of
+from replay.buffer.source import Request
 
 
-class TupleMemory:
+class ForeignMemory:
     """Gives the tuple's arrays by name. Its windows are whole, so `discount` follows from them."""
 
     def __init__(self, memory: Any, discount: float) -> None:
-        self._memory, self._discount = memory, np.float32(discount)
+        self._memory = memory
+        self._discount = np.float32(discount)
 
     def sample_transition_batch(self, *batch_size: int) -> Any:
         return self._memory.sample_transition_batch(*batch_size)
@@ -30,19 +32,18 @@ class TupleMemory:
     def sample_sequences(self, batch_size: int, length: int) -> dict[str, Any]:
         return self._memory.sample_sequences(batch_size, length)
 
-    def _sample_elements(self, batch_size: int | None, length: int | None) -> list[ReplayElement]:
-        if hasattr(self._memory, "_sample_elements"):
-            return self._memory._sample_elements(batch_size, length)
-        if length is not None:
+    def _batch_specs(self, request: Request) -> dict[str, Any]:
+        if hasattr(self._memory, "_batch_specs"):  # A proxy, which forwards to one of ours.
+            args = request.args or (self._memory._batch_size,)
+            return self._memory._batch_specs(request._replace(args=args))
+        if request.method != "sample":
             raise TypeError("The shapes of this wrapped_memory's sequences are not known.")
-        elements = {element.name: element for element in self._memory.get_transition_elements()}
-        for name, source, dtype in (
-            ("discount", "terminal", np.float32),
-            ("keys", "indices", np.int64),
-        ):
-            if source in elements:
-                elements.setdefault(name, ReplayElement(name, elements[source].shape, dtype))
-        return [
-            ReplayElement(name, shape if batch_size is None else (batch_size, *shape[1:]), dtype)
-            for name, shape, dtype in elements.values()
-        ]
+        elements = {name: rest for name, *rest in self._memory.get_transition_elements()}
+        if "terminal" in elements:
+            elements.setdefault("discount", [elements["terminal"][0], np.float32])
+        if "indices" in elements:
+            elements.setdefault("keys", [elements["indices"][0], np.int64])
+        return {
+            name: specs_of((*request.args, *shape[1:]) if request.args else shape, dtype)
+            for name, (shape, dtype) in elements.items()
+        }

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.jit import address_of
+from replay.core.memory import address_of
 from replay.core.outputs import ALIGNMENT
 from replay.util import nest
 
@@ -15,11 +15,12 @@ _DLPACK_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 
 @functools.cache
 def tensorflow() -> Any:
+    """The module, imported on first use."""
     try:
         import tensorflow
     except ImportError as error:
         raise ImportError(
-            "The wrapped buffers need TensorFlow. Without it, use OutOfGraphReplayBuffer."
+            "The wrapped buffers need TensorFlow. Without it, use ReplayBuffer."
         ) from error
     return tensorflow
 
@@ -52,12 +53,12 @@ def other_than_cpu(device: str | None) -> str | None:
     return None if spec.device_type in (None, "CPU") and not spec.device_index else device
 
 
-def spec_of(shape: Any, dtype: Any) -> Any:
-    """A `TensorSpec`, or a dict of them for a dict of shapes."""
-    if isinstance(shape, dict):
-        return {key: spec_of(shape[key], dtype[key]) for key in shape}
+def tensor_specs(specs: Any) -> Any:
+    """A nest of `TensorSpec`s, from one of `Spec`s."""
     tf = tensorflow()
-    return tf.TensorSpec(shape, tf.as_dtype(dtype))
+    return nest.map_structure(
+        lambda spec: tf.TensorSpec(spec.shape, tf.as_dtype(spec.dtype)), specs
+    )
 
 
 def batch_op(produce: Callable[[], Any], specs: Any) -> Any:
@@ -82,5 +83,9 @@ def python_op(function: Callable[..., Any], inputs: list[Any], types: Any, name:
     return tf.py_function(tf.autograph.experimental.do_not_convert(function), inputs, types, name)
 
 
-def to_tensors(batch: Any, device: str | None) -> Any:
-    return nest.map_leaves(functools.partial(to_tensor, device=device), batch)
+def on_device(batch: Any, device: str | None) -> Any:
+    """A graph's tensors, with ops that copy them to any `device`."""
+    if device is None:
+        return batch
+    with tensorflow().device(device):
+        return nest.map_leaves(tensorflow().identity, batch)

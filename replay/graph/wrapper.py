@@ -2,16 +2,20 @@
 
 import collections
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
-from replay.buffer.schema import ReplayElement
+from replay.buffer.schema import ReplayElement, specs_of
+from replay.buffer.source import Request, Source, request_for
+from replay.buffer.staging import StagingArea
 from replay.core.outputs import aligned_copies
 from replay.graph import tensors
-from replay.graph.foreign import TupleMemory
-from replay.staging import StagingArea
+from replay.graph.foreign import ForeignMemory
+from replay.util import nest
 from replay.util.checks import whole_number
 
+_NOT_GIVEN: Any = object()
 _SHORTCUTS = {
     **{"states": "state", "actions": "action", "rewards": "reward", "next_states": "next_state"},
     **{"next_actions": "next_action", "next_rewards": "next_reward"},
@@ -34,31 +38,44 @@ class Wrapper:
     _full_discount: float | None = None
 
     def _wrap(self, memory: Any, arguments: dict[str, Any]) -> None:
-        self.memory, self.batch_size = memory, arguments["batch_size"]
+        self.memory = memory
+        self.batch_size = arguments["batch_size"] if self._has_tuple else memory._batch_size
         self._staging_depth = whole_number("staging_depth", arguments["staging_depth"])
+        if self._staging_depth != 1 and not arguments["use_staging"]:
+            warnings.warn("staging_depth has no effect without use_staging.", stacklevel=2)
         self._device = tensors.other_than_cpu(arguments["device"])
         self._full_discount = arguments["gamma"] ** arguments["update_horizon"]
         self.create_sampling_ops(arguments["use_staging"])
 
     def create_sampling_ops(self, use_staging: bool) -> None:
         """Sets up staging and, in a TensorFlow 1 graph, builds `transition`. It never samples."""
+        self._set_up_staging(use_staging)
+        if not tensors.tensorflow().compat.v1.executing_eagerly_outside_functions():
+            if self._has_tuple:
+                elements = self.memory.get_transition_elements()
+                self.unpack_transition(list(self._tuple_op(elements)), elements)
+            else:
+                self._unpack(self.sample())
+            if use_staging:
+                self._prefetch_batch = self._prefetch_op()
+
+    def _set_up_staging(self, use_staging: bool) -> None:
         if self._staging is not None:
             self._staging.close()
         self._staging = None
         if use_staging:
             convert = functools.partial(tensors.to_tensor, device=self._device)
             self._staging = StagingArea(self._source, self._staging_depth, convert)
-        if not tensors.tensorflow().compat.v1.executing_eagerly_outside_functions():
-            elements = self.memory.get_transition_elements()
-            self.unpack_transition(self._transition_tensors(elements), elements)
-            if use_staging:
-                self._prefetch_batch = self._prefetch_op()
+            self._staging._convert_only_reads = True
 
     def unpack_transition(
         self, transition_tensors: Sequence[Any], transition_type: Sequence[ReplayElement]
     ) -> None:
         """Sets `transition`, and `states` and the other shortcuts into it."""
-        self.transition = _by_name(transition_tensors, transition_type)
+        self._unpack(_by_name(transition_tensors, transition_type))
+
+    def _unpack(self, transition: dict[str, Any]) -> None:
+        self.transition = transition
         for shortcut, name in _SHORTCUTS.items():
             if name in self.transition:
                 setattr(self, shortcut, self.transition[name])
@@ -81,24 +98,40 @@ class Wrapper:
 
     def _current_transition(self) -> dict[str, Any]:
         """A fresh batch when eager; while tracing, the one batch of each call."""
-        tf, elements = tensors.tensorflow(), self.memory.get_transition_elements()
+        tf = tensors.tensorflow()
         if tf.executing_eagerly():
-            return _by_name(self._fetch("sample_transition_batch", None), elements)
+            return self._new_transition()
         # The graph keeps its own tensors, so they go when it does.
         graph = tf.compat.v1.get_default_graph()
         built = graph._replay_transitions = getattr(graph, "_replay_transitions", {})
         if self not in built:
-            built[self] = _by_name(self._transition_tensors(elements), elements)
+            built[self] = self._new_transition()
         return built[self]
 
-    def _transition_tensors(self, elements: Sequence[ReplayElement]) -> list[Any]:
-        specs = tuple(tensors.spec_of(element.shape, element.type) for element in elements)
-        fetch = functools.partial(self._fetch, "sample_transition_batch", None)
-        return list(tensors.batch_op(fetch, specs))
+    def _new_transition(self) -> dict[str, Any]:
+        if not self._has_tuple:
+            return self.sample()
+        elements = self.memory.get_transition_elements()
+        if tensors.tensorflow().executing_eagerly():
+            return _by_name(self._fetch(self._transition_request(), to_device=True), elements)
+        return _by_name(self._tuple_op(elements), elements)
+
+    def _tuple_op(self, elements: Sequence[ReplayElement]) -> Sequence[Any]:
+        specs = tensors.tensor_specs(tuple(specs_of(shape, dtype) for _, shape, dtype in elements))
+        batch = tensors.batch_op(lambda: self._fetch(self._transition_request(), False), specs)
+        return tensors.on_device(batch, self._device)
+
+    @property
+    def _has_tuple(self) -> bool:
+        return hasattr(self.memory, "get_transition_elements")
+
+    def _transition_request(self) -> Request:
+        method = "sample_transition_batch" if self._has_tuple else "sample"
+        return request_for(self._source, method, None)
 
     def _prefetch(self) -> None:
         if self._staging is not None:
-            self._staging._prefetch(self._staging._request("sample_transition_batch", None))
+            self._staging._prefetch(self._transition_request(), tensors.to_tensor)
 
     def _prefetch_op(self) -> Any:
         tf = tensors.tensorflow()
@@ -107,46 +140,48 @@ class Wrapper:
 
     @property
     def _source(self) -> Any:
-        if hasattr(type(self.memory), "_stage"):
+        if isinstance(self.memory, Source):
             return self.memory
-        return TupleMemory(self.memory, self._full_discount or 0.0)
+        return ForeignMemory(self.memory, self._full_discount or 0.0)
 
-    def _fetch(self, method: str, batch_size: int | None, *length: int) -> Any:
-        """One batch as eager tensors."""
+    def _fetch(self, request: Request, to_device: bool) -> Any:
+        """One batch as eager tensors. An op's must stay on the CPU, where the op is."""
         if self._staging is not None:
-            return getattr(self._staging, method)(batch_size, *length)
+            return self._staging._take(request, None if to_device else tensors.to_tensor)
         source = self._source
-        args = () if batch_size is None and not length else (batch_size, *length)
-        batch = getattr(source, method)(*args)
-        if source is not self.memory or source._samples_its_own_way():
-            batch = aligned_copies(batch)
-        return tensors.to_tensors(batch, self._device)
+        batch = getattr(source, request.method)(*request.args)
+        if source is not self.memory or not source._can_plan():
+            batch = aligned_copies(batch)  # Its sampler may write to these arrays again.
+        device = self._device if to_device else None
+        return nest.map_leaves(functools.partial(tensors.to_tensor, device=device), batch)
 
-    def _specs(self, batch_size: int | None, length: int | None) -> dict[str, Any]:
-        elements = self._source._sample_elements(batch_size, length)
-        return {name: tensors.spec_of(shape, dtype) for name, shape, dtype in elements}
+    def _batch(self, request: Request) -> dict[str, Any]:
+        if tensors.tensorflow().executing_eagerly():
+            return self._fetch(request, to_device=True)
+        return tensors.on_device(self._batch_op(request), self._device)
+
+    def _batch_op(self, request: Request) -> dict[str, Any]:
+        specs = tensors.tensor_specs(self._source._batch_specs(request))
+
+        def fetch() -> dict[str, Any]:
+            batch = self._fetch(request, to_device=False)
+            return {name: batch[name] for name in specs}
+
+        return tensors.batch_op(fetch, specs)
+
+    def _request(self, batch_size: int | None, length: int | None) -> Request:
+        if length is None:
+            return request_for(self._source, "sample", batch_size)
+        count = self.batch_size if batch_size is None else batch_size
+        return request_for(self._source, "sample_sequences", count, length)
 
     def sample(self, batch_size: int | None = None) -> dict[str, Any]:
         """`memory.sample` as tensors: eagerly without a copy, or as an op inside a graph."""
-        if tensors.tensorflow().executing_eagerly():
-            return self._fetch("sample", batch_size)
-        return self._dict_op(lambda: self._fetch("sample", batch_size), batch_size, None)
+        return self._batch(self._request(batch_size, None))
 
     def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
         """`memory.sample_sequences` as tensors."""
-        count = self.batch_size if batch_size is None else batch_size
-        fetch = functools.partial(self._fetch, "sample_sequences", count, length)
-        return (
-            fetch()
-            if tensors.tensorflow().executing_eagerly()
-            else self._dict_op(fetch, count, length)
-        )
-
-    def _dict_op(
-        self, fetch: Callable[[], dict[str, Any]], batch_size: int | None, length: int | None
-    ) -> dict[str, Any]:
-        specs = self._specs(batch_size, length)
-        return tensors.batch_op(lambda: {k: v for k, v in fetch().items() if k in specs}, specs)
+        return self._batch(self._request(batch_size, whole_number("length", length)))
 
     def as_dataset(self, batch_size: int | None = None, length: int | None = None) -> Any:
         """An endless `tf.data.Dataset` of `sample()` batches, or of sequences of `length`.
@@ -154,15 +189,14 @@ class Wrapper:
         `tf.data` reads ahead by itself, so which batches it gives is not repeatable.
         """
         tf = tensors.tensorflow()
-
-        @tf.autograph.experimental.do_not_convert
-        def batch(_: Any) -> dict[str, Any]:
-            return (
-                self.sample(batch_size)
-                if length is None
-                else self.sample_sequences(batch_size, length)
+        request = self._request(batch_size, length)
+        if self._device is not None:
+            warnings.warn(
+                "A dataset's batches stay on the CPU, where tf.data runs. End your pipeline with "
+                f"tf.data.experimental.prefetch_to_device({self._device!r}).",
+                stacklevel=2,
             )
-
+        batch = tf.autograph.experimental.do_not_convert(lambda _: self._batch_op(request))
         return tf.data.Dataset.from_tensors(0).repeat().map(batch)
 
     def _before_change(self) -> None:
@@ -170,31 +204,57 @@ class Wrapper:
             self._staging.wait()
 
     def add(
-        self, observation: Any, action: Any, reward: Any, terminal: Any, *args: Any, **options: Any
+        self,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        terminal: Any = _NOT_GIVEN,
+        *args: Any,
+        **options: Any,
     ) -> None:
-        """`memory.add`."""
+        """`memory.add`. For a `ReplayBuffer`, the fourth value is the next observation."""
         self._before_change()
-        self.memory.add(observation, action, reward, terminal, *args, **options)
+        rest = args if terminal is _NOT_GIVEN else (terminal, *args)
+        self.memory.add(observation, action, reward, *rest, **options)
 
     def add_batch(self, *args: Any, **options: Any) -> None:
         """`memory.add_batch`."""
         self._before_change()
         self.memory.add_batch(*args, **options)
 
-    def end_episode(self, final_observation: Any, stream: int = 0) -> None:
+    def extend(self, *args: Any, **options: Any) -> None:
+        """`memory.extend`, which a `ReplayBuffer` has."""
+        self._before_change()
+        self.memory.extend(*args, **options)
+
+    def end_episode(self, final_observation: Any = _NOT_GIVEN, stream: int = 0) -> None:
         """`memory.end_episode`."""
         self._before_change()
-        self.memory.end_episode(final_observation, stream)
+        if final_observation is _NOT_GIVEN:
+            self.memory.end_episode(stream=stream)
+        else:
+            self.memory.end_episode(final_observation, stream)
+
+    def reseed(self, seed: int | None) -> None:
+        """`memory.reseed`."""
+        self._before_change()
+        self.memory.reseed(seed)
 
     def save(self, checkpoint_dir: Any, iteration_number: int) -> None:
         """`memory.save`, which includes the staged batches."""
         self._before_change()
         self.memory.save(checkpoint_dir, iteration_number)
 
-    def load(self, checkpoint_dir: Any, suffix: int | str, *, strict: bool = False) -> None:
+    def load(
+        self, checkpoint_dir: Any, suffix: int | str, *, strict: bool = False, keep: str = "newest"
+    ) -> None:
         """`memory.load`, which replaces the staged batches."""
         self._before_change()
-        self.memory.load(checkpoint_dir, suffix, **({"strict": True} if strict else {}))
+        # A foreign `load` may know neither keyword, so they go only where they matter.
+        options = ({"strict": True} if strict else {}) | (
+            {} if keep == "newest" else {"keep": keep}
+        )
+        self.memory.load(checkpoint_dir, suffix, **options)
         if self._staging is not None and self._staging.memory is not self.memory:
             self._staging._restore(())
 
@@ -232,6 +292,19 @@ class Wrapper:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        staged = None
+        if self._staging is not None:
+            with self._staging._areas.lock:
+                staged = self._staging._snapshot()
+        return vars(self) | {"_staging": staged}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _staging=None)
+        self._set_up_staging(state["_staging"] is not None)
+        if self._staging is not None:
+            self._staging._restore(state["_staging"])
 
 
 def _by_name(values: Sequence[Any], elements: Sequence[ReplayElement]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from replay.core.jit import brief
-from replay.core.samplers import make_generator
+from replay.core.jit import kernel
+from replay.core.randomness import Randomness
 from replay.core.storage import make_columns, named_files
 from replay.keyed import checkpoints, files
 from replay.keyed.intake import Intake
@@ -54,7 +54,7 @@ class ReplayBuffer:
         _check_retired(retired)
         size = whole_number("size", size)
         self._layout = layout = Layout(env_dict, next_of, stack_compress, default_dtype, Nstep)
-        generator, capacity = make_generator(seed), ring_capacity(layout, size)
+        generator, capacity = Randomness(seed), ring_capacity(layout, size)
         if mmap_prefix is None:
             columns = make_columns(layout.columns, capacity, 1, storage, storage_dir)
         elif storage == "memory":
@@ -125,7 +125,7 @@ class ReplayBuffer:
         with self._store.engine.lock:
             indexes = np.arange(self.get_stored_size())
             if shuffle:
-                self._store.engine.sampler.generator.shuffle(indexes)
+                self._store.engine.randomness.generator().shuffle(indexes)
             return self._encode_sample(indexes)
 
     def clear(self) -> None:
@@ -225,7 +225,7 @@ def _check_retired(keywords: Mapping[str, Any]) -> None:
         warnings.warn(f"{', '.join(keywords)}: ignored. Declare fields in env_dict.", stacklevel=3)
 
 
-@brief
+@kernel
 def largest(values: np.ndarray) -> Any:
     """`values.max()` of one or more values, without the microseconds that numpy takes to start."""
     result = values[0]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.batches import AFTER, FIRST, LAST, Element, Recipe
 from replay.core.fields import Field, make_field
+from replay.core.recipes import AFTER, FIRST, LAST, Element, Recipe
 from replay.util.checks import whole_number
 
 # For rows that `load_transitions` brings in already summed. Negative for all other rows.

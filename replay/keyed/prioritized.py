@@ -39,7 +39,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._check_for_update = check_for_update
         # By users' slot, with eps added. A step that waits for its window has none yet.
         self._priorities = Priorities(self._store.size, alpha)
-        self._sampler = PrioritizedSampler(self._priorities, self._store.engine.sampler.generator)
+        self._sampler = PrioritizedSampler(self._priorities, self._store.engine.randomness)
         self._waiting: list[float] = []
         self._largest, self._released_at_sample = 1.0, 0
 

@@ -10,14 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.batches import FIRST, Batch, Recipe
+from replay.core.batches import Batch
 from replay.core.columns import Column
 from replay.core.engine import Engine
-from replay.core.episodes import STEP, TERMINAL, Episodes
+from replay.core.episodes import STEP, TERMINAL
 from replay.core.gather import NO_ROW
 from replay.core.overlap import Overlap, PrivateValues
-from replay.core.ring import Ring
-from replay.core.samplers import Rule, UniformSampler, accept_all
+from replay.core.randomness import Randomness
+from replay.core.recipes import FIRST, Recipe
+from replay.core.samplers import Rule, accept_all
 from replay.keyed.layout import GIVEN_DISCOUNT, Layout, key_of
 
 _BYTES_AT_ONCE = 1 << 24
@@ -32,13 +33,17 @@ class Store:
     """Callers hold `engine.lock`. The TERMINAL flag means only that windows stop at a row."""
 
     def __init__(
-        self, layout: Layout, size: int, columns: dict[str, Column], generator: np.random.Generator
+        self, layout: Layout, size: int, columns: dict[str, Column], randomness: Randomness
     ) -> None:
         self._layout, self.size, self._most_waiting = layout, size, layout.horizon - 1
         self.added = self.released = 0
-        ring = Ring(layout.columns, columns, ring_capacity(layout, size), 1)
-        episodes = Episodes(ring, layout.depth, layout.horizon, float(layout.gamma))
-        self.engine = Engine(ring, episodes, UniformSampler(ring, generator))
+        window: dict[str, Any] = {
+            "stack_size": layout.depth,
+            "horizon": layout.horizon,
+            "gamma": float(layout.gamma),
+        }
+        capacity = ring_capacity(layout, size)
+        self.engine = Engine(layout.columns, capacity, randomness, columns=columns, **window)
         self._keys = [(name, key_of(name)) for name in layout.fields]
         self._done = list(layout.fields).index("done") if layout.has_done else None
         gathered = {element.name for element in layout.recipe.elements}
@@ -110,8 +115,7 @@ class Store:
         self.released = self.added
 
     def clear(self) -> None:
-        self.engine.prepare_to_edit()
-        self.engine.forget()
+        self.engine.clear()
         self.added, self.released, self.overlaps = 0, 0, self.empty_overlaps()
 
     def positions(self, indexes: np.ndarray) -> np.ndarray:
@@ -143,7 +147,7 @@ class Store:
             self._complete(batch, slots)
         result = {name: arrays[key] for name, key in self._keys}
         if layout.discount_key:
-            computed = self.engine.episodes.powers[batch.windows.lengths][:, None]
+            computed = self.engine.windows.powers[batch.located.lengths][:, None]
             given = arrays[GIVEN_DISCOUNT]
             result[layout.discount_key] = np.where(given < 0, computed, given)
         return result
@@ -154,7 +158,7 @@ class Store:
         def shifted(by: Any) -> np.ndarray:
             return np.where(slots < 0, NO_ROW, (slots + by) % capacity)
 
-        last = slots if layout.horizon == 1 else shifted(batch.windows.lengths - 1)
+        last = slots if layout.horizon == 1 else shifted(batch.located.lengths - 1)
         if self._own_nexts:
             planner = self.engine.planner(self._one_step_on, slots.shape)
             arrays |= planner.plan(shifted(1), literal=True).fill()
@@ -162,7 +166,7 @@ class Store:
             overlap.patch(arrays[key_of(name)], last if layout.is_from_last_step(name) else slots)
         for name, source in layout.next_of.items():
             own = name in self._own_nexts
-            before, after = (slots, shifted(1)) if own else (last, batch.windows.grids[1, :, -1])
+            before, after = (slots, shifted(1)) if own else (last, batch.located.grids[1, :, -1])
             self.overlaps[source].patch_next(arrays[key_of(name)], before, after)
 
 

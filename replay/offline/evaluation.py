@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.samplers import make_generator
+from replay.core.randomness import make_generator
 from replay.offline.arrays import is_image
 from replay.offline.scorers import Episodes, Scorer, view_for
 from replay.util.checks import whole_number

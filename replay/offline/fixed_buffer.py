@@ -1,44 +1,43 @@
 """A read-only buffer over a folder of shards that need not fit in memory together."""
 
 import bisect
-import contextlib
 import functools
 import itertools
 import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import gin
 import numpy as np
 
+from replay.buffer.replay_buffer import engine_for
 from replay.buffer.schema import ReplayElement, Schema
+from replay.buffer.source import Areas, Request, Source
 from replay.checkpoint import names, writer
+from replay.checkpoint.dopamine_flags import rebuild_flags
 from replay.checkpoint.errors import CheckpointMismatchError, reading
-from replay.checkpoint.loader import Load
+from replay.checkpoint.loader import CheckedLoad
 from replay.checkpoint.saved import open_of_kind
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
-from replay.compat.padding import rebuild_flags
+from replay.compat.sampling import as_tuple
 from replay.core.batches import Batch
 from replay.core.engine import Engine
-from replay.core.episodes import FINAL, STEP, TERMINAL, Episodes
+from replay.core.episodes import FINAL, STEP, TERMINAL
 from replay.core.gather import NO_ROW
-from replay.core.ring import Ring
-from replay.core.samplers import Rule, UniformSampler, make_generator
-from replay.core.storage import make_columns
+from replay.core.randomness import Randomness, make_generator
+from replay.core.samplers import Rule, UniformSampler
 from replay.offline import shards
 from replay.offline.rotation import Rotation
 from replay.restore import saved_arguments
-from replay.staging import Request, StagingArea
 from replay.util.checks import whole_number
-from replay.util.folders import Location, open_folder
+from replay.util.folders import Location
 
 _KIND = "fixed"
 _DRAWS_PER_BATCH = 1 << 48
 
 
 @gin.configurable
-class FixedReplayBuffer:
+class FixedReplayBuffer(Source):
     """Samples logged steps. A batch is from one shard, and follows from `seed` and `position`.
 
     Args:
@@ -86,7 +85,8 @@ class FixedReplayBuffer:
         self.add_count = np.array(sum(map(_rows_held, found)))
         self.position = 0
         self._lock = threading.RLock()
-        self._areas: weakref.WeakSet[StagingArea] = weakref.WeakSet()
+        self._areas = Areas()
+        self._batch_size = self._template._batch_size
         load = functools.partial(_load, schema, update_horizon, gamma, storage, num_actions)
         self._loaders, self._room = [functools.partial(load, shard) for shard in found], room
         self._rotation: Rotation | None = None
@@ -95,18 +95,20 @@ class FixedReplayBuffer:
 
     def _reseed(self, seed: int) -> None:
         self.close()
-        self._seed, self._generator = seed, make_generator(seed)
+        self._seed = seed
+        self._randomness = Randomness(seed)
+        self._generator = self._randomness.generator()
         order = self._generator.permutation(len(self._loaders))
         self._first_state = self._generator.bit_generator.state
         self._rotation = Rotation([self._loaders[number] for number in order], self._room)
 
     def sample(self, batch_size: int | None = None) -> dict[str, Any]:
         """A dict of arrays, as the main buffer's `sample` gives."""
-        return self._stage(Request("sample", (self._count(batch_size),)))()
+        return self._plan_request(Request("sample", (self._count(batch_size),)))()
 
     def sample_transition_batch(self, batch_size: int | None = None) -> tuple[Any, ...]:
         """Dopamine's tuple. It has no discount, so no window in it is cut by a time limit."""
-        return self._stage(Request("sample_transition_batch", (self._count(batch_size),)))()
+        return self._plan_request(Request("sample_transition_batch", (self._count(batch_size),)))()
 
     def get_transition_elements(self, batch_size: int | None = None) -> list[ReplayElement]:
         return self._template.get_transition_elements(batch_size)
@@ -119,18 +121,10 @@ class FixedReplayBuffer:
     def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
         """Writes the seed and the position, and no rows. Staged batches count as not yet drawn."""
         suffix = names.check_suffix(whole_number("iteration_number", iteration_number, 0))
-        with self._exclusively() as areas:
-            staged = sum(len(batches) for area in areas for *_, batches in area._snapshot())
-            writer.save(
-                open_folder(checkpoint_dir),
-                suffix,
-                self._template._engine,
-                settings={"kind": _KIND},
-                state={"seed": self._seed, "position": int(self.position) - staged},
-                items={},
-                level=1,
-                retires=None,
-            )
+        with self._areas.lock, self._lock:
+            staged = sum(len(batches) for area in self._areas.snapshot() for *_, batches in area)
+            state = {"seed": self._seed, "position": int(self.position) - staged}
+            writer.save(checkpoint_dir, suffix, self._template._engine, {"kind": _KIND}, state)
 
     def load(self, checkpoint_dir: Location, suffix: int | str, *, strict: bool = False) -> None:
         """Goes on from where `save` was called."""
@@ -138,12 +132,11 @@ class FixedReplayBuffer:
         state = saved.state
         with reading(saved.manifest_path):
             seed, position = (whole_number(key, state[key], 0) for key in ("seed", "position"))
-        with self._exclusively() as areas:
+        with self._areas.lock, self._lock:
             if seed != self._seed:
                 self._reseed(seed)
             self.position = position
-            for area in areas:
-                area._restore(())
+            self._areas.restore()
 
     @property
     def nbytes(self) -> int:
@@ -179,44 +172,24 @@ class FixedReplayBuffer:
             edges = list(itertools.accumulate(engine.episodes.steps + 1e-9 for engine in engines))
             place = bisect.bisect(edges, self._generator.random() * edges[-1], hi=len(edges) - 1)
             engine = engines.pop(place)
-            accepts = _whole_windows(engine) if whole_windows else engine.episodes.sampleable
-            slots = UniformSampler(engine.ring, self._generator).draw(count, Rule(accepts))
+            accepts = _whole_windows(engine) if whole_windows else engine.windows.drawable
+            slots = UniformSampler(engine.ring, self._randomness).draw(count, Rule(accepts))
             if len(slots) == count:
                 self.position = position + 1
                 return engine.planner(self._schema.recipe, (count,)).plan(slots)
         raise ValueError("No step of the shards in memory has its whole stack and window.")
 
-    # What a staging area and a wrapper ask of a buffer.
-
-    def _stage(self, request: Request) -> Callable[[], Any]:
+    def _plan_request(self, request: Request) -> Callable[[], Any]:
         if request.method == "sample_sequences":
             raise TypeError("A FixedReplayBuffer gives single steps, not sequences.")
         with self._lock:
             batch = self._plan(request.args[0], request.method != "sample")
         if request.method == "sample":
             return lambda: self._schema.assemble(batch.fill())
-        return lambda: self._template._as_tuple(batch)
+        return lambda: as_tuple(self._template, batch)
 
-    def _count(self, batch_size: int | None) -> int:
-        return self._template._count(batch_size)
-
-    def _sample_elements(self, batch_size: int | None, length: int | None) -> list[ReplayElement]:
-        return self._template._sample_elements(batch_size, length)
-
-    def _samples_its_own_way(self) -> bool:
-        return False
-
-    def _attach(self, area: StagingArea) -> None:
-        self._areas.add(area)
-
-    @contextlib.contextmanager
-    def _exclusively(self) -> Iterator[list[StagingArea]]:
-        areas = list(self._areas)
-        with contextlib.ExitStack() as locks:
-            for area in areas:
-                locks.enter_context(area._paused())
-            with self._lock:
-                yield areas
+    def _batch_specs(self, request: Request) -> dict[str, Any]:
+        return self._template._batch_specs(request)
 
 
 def _rows_held(shard: shards.Shard) -> int:
@@ -231,7 +204,7 @@ def _template(shard: shards.Shard, stack_size: Any, **given: Any) -> OutOfGraphR
     if stack_size is not None:
         arguments["stack_size"] = stack_size
     arguments["replay_capacity"] = 1024 + whole_number("update_horizon", given["update_horizon"])
-    return OutOfGraphReplayBuffer(**arguments, storage="memory", seed=0)
+    return OutOfGraphReplayBuffer._without_gin(**arguments, storage="memory", seed=0)
 
 
 def _require_fields(shard: shards.Shard, schema: Schema) -> None:
@@ -256,12 +229,13 @@ def _load(
     layout, streams = shard.layout, len(shard.layout.counts)
     rows = min(int(layout.counts.max()), layout.stream_capacity)
     capacity = streams * max(rows, schema.stack_size + int(horizon))
-    columns = make_columns(schema.fields, capacity, streams, storage, None)
-    ring = Ring(schema.fields, columns, capacity, streams)
     padding = schema.stack_size - 1 if layout.padding is None else layout.padding
-    episodes = Episodes(ring, schema.stack_size, int(horizon), gamma)
-    engine = Engine(ring, episodes, UniformSampler(ring, make_generator(0)), padding)
-    Load(shard.saved, engine, strict=True).apply()
+    window: dict[str, Any] = {"num_streams": streams, "update_horizon": horizon, "gamma": gamma}
+    engine = engine_for(schema, capacity, **window, seed=0, padding=padding, storage=storage)
+    ring = engine.ring
+    episodes = engine.episodes
+    columns = ring.columns
+    CheckedLoad(shard.saved, engine, strict=True).apply()
     if shard.is_final_dump:  # Its first row is not the start of an episode.
         ring.key_offsets[:] = layout.capacity
         rebuild_flags(engine, np.flatnonzero(episodes.flags & FINAL), padding)
@@ -277,10 +251,11 @@ def _load(
 
 def _whole_windows(engine: Engine) -> Callable[[np.ndarray], np.ndarray]:
     episodes = engine.episodes
+    windows = engine.windows
 
     def accepts(slots: np.ndarray) -> np.ndarray:
-        window = episodes.following(slots, episodes.horizon)  # [N, n]
+        window = windows.following(slots, windows.horizon)  # [N, n]
         ends = ((episodes.flags[window] & TERMINAL != 0) & (window != NO_ROW)).any(axis=1)
-        return episodes.sampleable(slots) & (ends | (window[:, -1] != NO_ROW))
+        return windows.drawable(slots) & (ends | (window[:, -1] != NO_ROW))
 
     return accepts

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from replay.checkpoint import list_checkpoints
 from replay.checkpoint.errors import reading, require_version
-from replay.checkpoint.saved import MAIN, Dopamines, Layout, Ours, open_checkpoint
+from replay.checkpoint.saved import MAIN, TRANSITIONS, Dopamines, Layout, Ours, open_checkpoint
 from replay.util.folders import open_folder
 from replay.util.paths import Location, path_or_url
 
@@ -73,7 +73,7 @@ def find(path: Location, suffixes: Suffixes = None) -> list[Shard]:
 
 def _open(folder: str, suffix: str) -> Shard:
     saved = open_checkpoint(folder, suffix)
-    saved.require_kind(MAIN)
+    saved.require_kind(MAIN, TRANSITIONS)
     return Shard(saved, saved.layout())
 
 

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.core.batches import AFTER, FIRST, Arrays, Element, Planner, Recipe
+from replay.core.batches import Arrays
 from replay.core.columns import Column, MemoryColumn
 from replay.core.engine import Engine
-from replay.core.episodes import FINAL, START, STEP, TERMINAL, Episodes
+from replay.core.episodes import flags_of_episodes
 from replay.core.fields import Field
-from replay.core.ring import Ring
-from replay.core.samplers import UniformSampler, make_generator
+from replay.core.randomness import Randomness, make_generator
+from replay.core.recipes import AFTER, FIRST, Element, Recipe
 from replay.offline.arrays import is_image
 from replay.util.checks import whole_number
 
@@ -72,11 +72,8 @@ class Store:
 
     @functools.cached_property
     def flags(self) -> np.ndarray:
-        flags = np.full(len(self.rows.rewards), STEP, np.uint8)
-        flags[self.ends - 1] = FINAL
-        flags[self.ends[self.terminals & (self.ends - self.starts > 1)] - 2] |= TERMINAL
-        flags[self.starts] |= START
-        return flags
+        """The engine's flags for these rows."""
+        return flags_of_episodes(self.ends, self.terminals, len(self.rows.rewards))
 
     def gather(self, slots: np.ndarray, view: View, reuse: bool = True) -> Arrays:
         """The fields of a mini-batch. Without `reuse`, no arrays are kept for the next one."""
@@ -85,12 +82,8 @@ class Store:
         engine = self._engine(frames, view.n_steps, view.gamma)
         recipe = _recipe(frames, view.padding == "repeat")
         with engine.lock:
-            if reuse:
-                planner = engine.planner(recipe, (count,))
-            else:
-                planner = Planner(engine.ring, engine.episodes, engine.sampler, recipe, (count,))
-            batch = planner.plan(slots)
-            lengths = batch.windows.lengths.astype(np.float32)
+            batch = engine.planner(recipe, (count,), reuse).plan(slots)
+            lengths = batch.located.lengths.astype(np.float32)
         arrays = batch.fill()
         if frames > 1:
             shape = (frames * shape[0], *shape[1:]) if is_image(shape) else (frames, *shape)
@@ -108,14 +101,11 @@ class Store:
     def _engine(self, *window: Any) -> Engine:
         engine = self._engines.get(window)
         if engine is None:
-            ring = self._ring()
-            episodes = Episodes(ring, *window)
-            episodes.flags[:] = self.flags
-            engine = Engine(ring, episodes, UniformSampler(ring, make_generator(0)))
+            engine = self._new_engine(*window)
             self._engines = dict([*self._engines.items(), (window, engine)][-_MOST_ENGINES:])
         return engine
 
-    def _ring(self) -> Ring:
+    def _new_engine(self, frames: int, n_steps: int, gamma: float) -> Engine:
         arrays = self.rows._asdict() | {
             "next_observations": self.arrivals.observations,
             "next_actions": self.arrivals.actions,
@@ -123,9 +113,10 @@ class Store:
         }
         fields = [Field(name, array.shape[1:], array.dtype) for name, array in arrays.items()]
         columns: dict[str, Column] = {name: MemoryColumn(a) for name, a in arrays.items()}
-        ring = Ring(fields, columns, len(self.flags), 1)
-        ring.counts[0] = ring.capacity
-        return ring
+        window: dict[str, Any] = {"stack_size": frames, "horizon": n_steps, "gamma": gamma}
+        engine = Engine(fields, len(self.rows.rewards), Randomness(0), columns=columns, **window)
+        engine.episodes.fill(self.flags)
+        return engine
 
 
 @functools.cache

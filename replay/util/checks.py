@@ -14,6 +14,7 @@ import numpy as np
 
 def whole_number(name: str, value: Any, minimum: float = 1, maximum: float = math.inf) -> int:
     """`value` as an int. Whole floats pass, because gin files say `1e6`."""
+    value = plain(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     try:
@@ -30,6 +31,16 @@ def whole_number(name: str, value: Any, minimum: float = 1, maximum: float = mat
 def optional_whole_number(name: str, value: Any, minimum: int = 1) -> int | None:
     """`whole_number`, or None."""
     return None if value is None else whole_number(name, value, minimum)
+
+
+def not_negative(name: str, value: Any, maximum: float = math.inf) -> float:
+    """`value` as a finite float from 0 to `maximum`."""
+    number = plain(value)
+    if not isinstance(number, numbers.Real) or not 0 <= float(number) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, got {value!r}.")
+    if float(number) > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, got {value!r}.")
+    return float(number)
 
 
 def plain(value: Any) -> Any:

@@ -20,6 +20,11 @@ def keys_of(template: Any) -> list[str]:
     return [key_of(path) for path, _ in _walk(template, template, ())]
 
 
+def with_paths(tree: Any) -> list[tuple[Path, Any]]:
+    """Each leaf, with the keys that lead to it."""
+    return _walk(tree, tree, ())
+
+
 def flatten(tree: Any) -> list[Any]:
     """The leaves, in order."""
     return flatten_like(tree, tree)

@@ -34,7 +34,7 @@ def test_a_terminal_on_the_last_allowed_step_is_a_terminal():
 
 
 def test_the_agent_gets_clipped_rewards_and_the_return_is_not_clipped():
-    environment, agent = agents.create_gym_environment("CliffWalking-v1"), recording_agent(1)
+    environment, agent = agents.create_gym_environment("CliffWalking-v0"), recording_agent(1)
     assert play_episode(agent, environment, 0, 2) == (2, -200)
     reward, observation = agent.step.call_args.args
     assert reward == -1

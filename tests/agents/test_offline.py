@@ -13,9 +13,9 @@ import tensorflow as tf
 
 import agents
 from agents import cli, console, losses
-from agents.offline.log import ReplayLog
 from agents.offline.runner import OfflineRunner
 from agents.runs.directory import RunDirectory
+from agents.runs.log import ReplayLog
 from replay import checkpoint, offline
 from replay.offline import shards
 from tests.agents import tiny

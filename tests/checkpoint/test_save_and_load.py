@@ -165,7 +165,7 @@ def test_a_manifest_with_a_bom_and_crlf_loads_and_one_from_the_future_says_so(
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert len(restore_buffer(tmp_path, 0)) == 9
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint.manifest.Manifest.__init__, "__defaults__", (3,))
+        patch.setitem(checkpoint.writer.save.__kwdefaults__, "version", 3)
         counter().save(tmp_path, 0)
     with pytest.raises(CheckpointMismatchError, match=r"format version 3.*Upgrade"):
         counter().load(tmp_path, 0)

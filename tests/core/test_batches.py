@@ -6,6 +6,10 @@ import pytest
 from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer
 
 
+def long_way(buffer):
+    return buffer._plan(buffer._draw(16, buffer._drawable)).fill()
+
+
 @pytest.mark.parametrize("episode_length", [1, 12, 500])
 @pytest.mark.parametrize("streams", [1, 3])
 @pytest.mark.parametrize("cls", [OutOfGraphReplayBuffer, OutOfGraphPrioritizedReplayBuffer])
@@ -17,5 +21,5 @@ def test_the_shortcut_gives_the_batches_of_drawing_and_then_planning(cls, episod
             terminal = step // streams % episode_length == episode_length - 1
             buffer.add([step % 251], step, step, terminal, *priority, stream=step % streams)
         if step > 20:
-            got, expected = quick.sample(), slow._plan(slow._draw(16)).fill()
+            got, expected = quick.sample(), long_way(slow._plain_buffer)
             assert all(np.array_equal(got[name], expected[name]) for name in expected)

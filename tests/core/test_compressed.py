@@ -4,13 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from replay import OutOfGraphReplayBuffer
-from replay.core.compressed import CompressedColumn
+from replay.core.codecs.chunks import USERS
+from replay.core.encoded import EncodedColumn
 from replay.core.fields import make_field
 from tests.helpers import assert_same
 
 
 def column(size, capacity, streams=1, dtype=np.uint8):
-    return CompressedColumn(make_field("x", (size,), dtype), capacity, streams)
+    return EncodedColumn(make_field("x", (size,), dtype), capacity, streams)
 
 
 @given(
@@ -29,7 +30,9 @@ def test_any_writes_in_any_order_read_back(size, writes):
         packed[slot] = plain[slot] = frame if changes >= 0 else 0
     assert_same(np.asarray(packed), plain)
     packed[:] = 0
-    assert len(packed._chunks) <= 2  # Only the one that each stream is writing to.
+    assert (
+        np.count_nonzero(packed._chunks.table[:99, USERS]) <= 2
+    )  # Only the one that each stream is writing to.
 
 
 def test_floats_keep_their_very_bits():

@@ -16,8 +16,8 @@ LOSSY = [
     (np.uint8, [256, -1, np.int8(-1), 0.25, np.nan, np.inf, 1j, "1", None]),
     (np.int64, [2**63, np.uint64(2**63), 1e19, 2**70]),
     (bool, [2, 0.5]),
-    (np.float32, [2**24 + 1, 1e39, 1j, "1.5"]),
-    (np.float16, [70_000.0]),
+    (np.float32, [1e39, 1j, "1.5"]),
+    (np.float16, [70_000.0, 70_000]),
     ("U3", ["abcd", 1]),
 ]
 
@@ -33,6 +33,11 @@ def test_a_value_that_converts_without_loss_is_accepted(dtype, value, shape):
     rows = np.zeros((1, *shape), dtype)
     rows[0] = checker(make_field("x", shape, dtype))(np.array([value] * 2) if shape else value)
     assert rows.flat[0] == (value.decode() if isinstance(value, bytes) else value)
+
+
+@pytest.mark.parametrize("value", [2**24 + 1, 2.0**24 + 1, np.int32([2**24 + 1])])
+def test_a_number_rounds_to_a_float_whether_it_is_an_int_or_not(value):
+    assert np.float32(checker(make_field("x", (), np.float32))(value)) == 2**24
 
 
 @pytest.mark.parametrize(("dtype", "value", "shape"), each(LOSSY))

@@ -29,7 +29,9 @@ def test_writes_before_loss():
 
 
 def test_a_smaller_ring_keeps_positions_and_a_larger_one_starts_them_again():
-    counts, spans = resize(np.array([11]), 8, 4)
-    assert (counts.tolist(), spans) == ([11], [Span(7, 3, 1), Span(0, 0, 3)])
-    counts, spans = resize(np.array([11]), 8, 20)
-    assert (counts.tolist(), spans) == ([8], [Span(3, 0, 5), Span(0, 5, 3)])
+    assert resize(np.array([11]), 8, 4) == ([11], [0], [Span(7, 3, 1), Span(0, 0, 3)])
+    assert resize(np.array([11]), 8, 20) == ([8], [3], [Span(3, 0, 5), Span(0, 5, 3)])
+
+
+def test_the_oldest_rows_keep_their_positions():
+    assert resize(np.array([11]), 8, 4, True) == ([7], [0], [Span(3, 3, 1), Span(4, 0, 3)])

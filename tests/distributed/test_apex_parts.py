@@ -21,7 +21,7 @@ def test_first_priorities_are_n_step_errors_that_respect_both_endings(size):
         add=lambda observation, *_, priority: written.append((observation, round(priority, 4))),
         end_episode=written.append,
     )
-    rows = PrioritizingWriter(writer, num_actions=2, horizon=2, gamma=0.5, size=size)
+    rows = PrioritizingWriter(writer, horizon=2, gamma=0.5, size=size)
     for _ in range(20):  # Until its own ring has wrapped.
         for terminal in True, False:
             for step in range(1, 5):  # The action taken is worth `step`, and the other 8 * step.

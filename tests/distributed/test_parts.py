@@ -94,8 +94,8 @@ def test_a_shards_mass_is_that_of_the_steps_that_it_can_draw(prioritized, blocks
     for stream, gap, flags in blocks:
         assert shard.write(block(stream + 1, sent[stream] + gap, flags, gap, stream), 0, True)
         sent[stream] += gap + len(flags)
-        drawable = engine.episodes.sampleable(np.arange(18))
-        expected = engine.sampler.priorities.raw[drawable].sum() if prioritized else drawable.sum()
+        drawable = engine.windows.drawable(np.arange(18))
+        expected = engine.priorities.raw[drawable].sum() if prioritized else drawable.sum()
         assert shard._status().mass == expected
 
 

@@ -103,7 +103,11 @@ class RecordFiles:
         records = data.TFRecordDataset(path, buffer_size=read_size)
         in_order = {"num_parallel_calls": threads, "deterministic": True} if threads else {}
         if self._decoder is None:
-            return records.batch(self._block_rows).map(self._decode, **in_order).unbatch()
+            blocks = records.batch(self._block_rows).map(self._decode, **in_order)
+            if all(field.nbytes for field in self.layout.fields):
+                return blocks.unbatch()
+            # Slower, but `unbatch` crashes TensorFlow 2.19 and 2.20 on a field of no elements.
+            return blocks.flat_map(untraced(lambda *block: data.Dataset.from_tensor_slices(block)))
         gaps = records.map(untraced(examples.follows_gap))
         return data.Dataset.zip(records.map(self._decoder, **in_order), gaps)
 

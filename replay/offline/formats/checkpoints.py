@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from replay.checkpoint import names
+from replay.checkpoint.dopamine_flags import derive_flags, end_flags
 from replay.checkpoint.errors import damaged, reading
 from replay.checkpoint.files import File
 from replay.checkpoint.saved import Dopamines, Ours
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
-from replay.compat.padding import derive_flags, end_flags
 from replay.core.episodes import FINAL, START, STEP, TERMINAL
 from replay.core.ring import slots_in_order
 from replay.offline import arrays, shards
@@ -149,9 +149,9 @@ def write(dataset: MDPDataset, path: str, stack_size: int | None) -> None:
     stack = stack_size or (4 if arrays.is_image(dataset.get_observation_shape()) else 1)
     observations, actions = common.without_grey_axis(dataset.observations), dataset.actions
     rows = sum(len(episode.rewards) + stack - 1 for episode in episodes)
-    buffer = OutOfGraphReplayBuffer(
-        observations.shape[1:],
-        stack,
+    buffer = OutOfGraphReplayBuffer._without_gin(
+        observation_shape=observations.shape[1:],
+        stack_size=stack,
         replay_capacity=rows + 1,
         batch_size=32,
         observation_dtype=observations.dtype,
@@ -159,7 +159,6 @@ def write(dataset: MDPDataset, path: str, stack_size: int | None) -> None:
         action_dtype=actions.dtype,
         checkpoint_duration=None,
         storage="compressed",
-        num_streams=1,
         seed=0,
     )
     with buffer:

@@ -69,15 +69,14 @@ class ReplayLog:
         return self._buffer
 
     def _new_buffer(self, rows: int) -> OutOfGraphReplayBuffer:
-        return OutOfGraphReplayBuffer(
-            self._shape,
-            self._stack_size,
-            rows + self._longest_episode + self._stack_size,
+        return OutOfGraphReplayBuffer._without_gin(
+            observation_shape=self._shape,
+            stack_size=self._stack_size,
+            replay_capacity=rows + self._longest_episode + self._stack_size,
             batch_size=32,
             observation_dtype=self._dtype,
             checkpoint_duration=None,
             storage="compressed",
-            num_streams=1,
             seed=0,
         )
 
@@ -119,6 +118,4 @@ def _truncate(buffer: OutOfGraphReplayBuffer, steps: int) -> None:
     engine = buffer._engine
     engine.prepare_to_edit()
     rows = np.flatnonzero(engine.episodes.flags & STEP)[steps] - engine.padding
-    engine.episodes.flags[rows:] = 0
-    engine.ring.counts[0] = rows
-    engine.episodes.recount()
+    engine.episodes.truncate(rows)

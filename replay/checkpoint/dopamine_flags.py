@@ -16,23 +16,24 @@ _BYTES_AT_ONCE = 1 << 24
 
 def rebuild_flags(engine: Engine, cuts: np.ndarray, padding: int) -> None:
     """Sets every flag. `cuts` are slots at which an episode ended, terminal or not."""
-    ring, flags = engine.ring, engine.episodes.flags
-    flags[:] = 0
-    flags[cuts[(cuts >= 0) & (cuts < ring.capacity)]] = FINAL
+    ring = engine.ring
+    flags = np.zeros(ring.capacity, np.uint8)
+    is_cut = np.zeros(ring.capacity, np.uint8)
+    is_cut[cuts[(cuts >= 0) & (cuts < ring.capacity)]] = FINAL
     for stream, used in enumerate(ring.written()):
-        rows, count = slice(used.start, used.stop), int(ring.counts[stream])
-        flags[used.stop : used.start + ring.stream_capacity] = 0
+        rows = slice(used.start, used.stop)
+        count = ring.counts.item(stream)
         oldest = count % ring.stream_capacity if count > len(used) else 0
 
         def are_blank(places: np.ndarray, used: range = used, oldest: int = oldest) -> np.ndarray:
             return _are_blank(ring, used.start + (places + oldest) % max(1, len(used)))
 
-        ends = end_flags(ring.columns["terminal"].rows[rows], flags[rows])
+        ends = end_flags(ring.columns["terminal"].rows[rows], is_cut[rows])
         wrapped = count + ring.key_offsets[stream] > len(used)  # Perhaps in a smaller ring.
         ordered = derive_flags(np.roll(ends, -oldest), padding, wrapped, are_blank)
         flags[rows] = np.roll(ordered, oldest)
-    flags[ring.num_streams * ring.stream_capacity :] = 0
-    engine.episodes.recount()
+    changed = np.flatnonzero(flags != engine.episodes.flags)
+    engine.episodes.assign(changed, flags[changed])
 
 
 def end_flags(terminals: np.ndarray, cuts: np.ndarray) -> np.ndarray:

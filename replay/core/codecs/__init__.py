@@ -1,0 +1,1 @@
+"""How encoded columns turn rows into records, and where the records are kept."""
