@@ -1,6 +1,7 @@
 """The wheel, and what the package needs at import."""
 
 import ast
+import graphlib
 import importlib.util
 import re
 import shutil
@@ -78,22 +79,72 @@ def imports():
                 yield from ((source, prefix + name.name) for name in node.names)
 
 
-def layer(name):
-    front_doors = "keyed", "frame_memory", "drivers", "offline", "distributed"
-    package, module, *_ = *name.split("."), None
-    if package != "replay":
-        return 3 if package == "agents" else 0
-    return 0 if module == "core" else 2 if module in front_doors else 1
+# Low to high. A package or module may import only what stands on an earlier line.
+PLACES = """
+    replay.util
+    replay.core
+    replay.checkpoint
+    replay.buffer
+    replay.graph replay.staging replay.sum_tree
+    replay.compat
+    replay.circular_replay_buffer replay.keyed replay.frame_memory replay.recording
+    replay.prioritized_replay_buffer
+    replay replay.restore
+    replay.drivers replay.distributed
+    replay.offline
+    agents.checks agents.compat agents.console agents.devices agents.environments agents.exploration
+    agents.learner agents.losses agents.networks agents.predicting agents.video
+    agents.atari agents.config agents.episodes agents.optimizers
+    agents.runs
+    agents.configurable agents.frame_memory agents.persistence agents.reporting
+    agents.dqn_agent agents.runner
+    agents.distributed agents.offline agents.rainbow_agent
+    agents.quantile_agent agents.implicit_quantile_agent
+    agents.factories
+    agents.trained
+    agents.collect
+    agents.commands
+    agents.cli
+    agents.train agents
+"""
+LEVELS = {name: level for level, line in enumerate(PLACES.splitlines()) for name in line.split()}
 
 
-def test_imports_point_from_agents_to_front_doors_to_the_main_api_to_the_core():
-    assert [pair for pair in imports() if layer(pair[0]) < layer(pair[1])] == []
+def module_of(name):
+    """The source file's dotted name, without the name that was imported from it."""
+    path = ROOT.joinpath(*name.split("."))
+    if path.is_dir() or path.with_suffix(".py").exists():
+        return name.removesuffix(".__init__")
+    return module_of(name.rpartition(".")[0])
 
 
-def test_the_core_needs_no_framework_and_only_the_distributed_packages_need_ray():
+def own_imports():
+    ours = (pair for pair in imports() if pair[1].split(".")[0] in ("replay", "agents"))
+    return {(module_of(source), module_of(name)) for source, name in ours}
+
+
+def test_every_package_imports_only_what_is_below_it():
+    places = {tuple(".".join(name.split(".")[:2]) for name in pair) for pair in own_imports()}
+    assert [(a, b) for a, b in sorted(places) if a != b and LEVELS[a] <= LEVELS[b]] == []
+
+
+def test_no_modules_import_each_other_in_a_circle_not_even_late():
+    sorter = graphlib.TopologicalSorter()
+    for source, name in own_imports():
+        sorter.add(source, name)
+    assert len(list(sorter.static_order())) > 100
+
+
+def test_the_lower_packages_need_no_framework_and_only_the_distributed_ones_need_ray():
     packages = {(source, name.split(".")[0]) for source, name in imports()}
-    of_core = {package for source, package in packages if source.startswith("replay.core.")}
-    assert of_core - sys.stdlib_module_names == {"llvmlite", "numba", "numpy", "psutil", "replay"}
+
+    def needs(package):
+        names = {name for source, name in packages if source.startswith(f"replay.{package}.")}
+        return names - sys.stdlib_module_names - {"numpy", "replay"}
+
+    assert needs("core") == {"llvmlite", "numba", "psutil"}
+    assert needs("checkpoint") == {"isal"}
+    assert needs("buffer") == {"gymnasium"}
     assert {source.split(".")[1] for source, name in packages if name == "ray"} == {"distributed"}
 
 

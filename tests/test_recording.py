@@ -4,7 +4,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer
+from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer, ReplayBuffer
 from replay.recording import RecordReplay, RecordVectorReplay
 from replay.util import nest
 from tests.helpers import transitions
@@ -142,3 +142,25 @@ def test_unusable_spaces_and_too_few_streams_are_named():
         RecordVectorReplay(
             gymnasium.make_vec("CartPole-v1", 2), OutOfGraphReplayBuffer((4,), 1, 9, 1)
         )
+
+
+class WithoutFinalObservations(gymnasium.vector.VectorWrapper):
+    def step(self, actions):
+        return *self.env.step(actions)[:4], {}
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_step_whose_final_observation_is_unknown_is_dropped_with_one_warning(plain):
+    mode = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP}
+    env = gymnasium.make_vec("CartPole-v1", 1, "sync", mode, max_episode_steps=3)
+    buffer = OutOfGraphReplayBuffer.from_env(env, replay_capacity=99, batch_size=1)
+    env = RecordVectorReplay(
+        WithoutFinalObservations(env), ReplayBuffer.from_env(env, 99) if plain else buffer
+    )
+    env.reset(seed=0)
+    with pytest.warns(UserWarning, match="no final_obs") as caught:
+        for _ in range(9):
+            env.step([0])
+    assert (len(env.buffer), len(caught)) == (6, 1)
+    batch = env.buffer.sample(99)
+    assert (batch["next_state"][:, 1] < batch["state"][:, 1] - 0.1).all()  # It was pushed left.

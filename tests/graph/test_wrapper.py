@@ -1,4 +1,5 @@
 import gc
+import pickle
 
 import gin
 import numpy as np
@@ -8,10 +9,12 @@ import tensorflow as tf
 
 from replay import (
     OutOfGraphReplayBuffer,
+    ReplayBuffer,
     ReplayElement,
     WrappedPrioritizedReplayBuffer,
     WrappedReplayBuffer,
 )
+from replay.graph import tensors
 from replay.util import nest
 from tests.helpers import assert_same, counter, play, run_python
 
@@ -286,3 +289,77 @@ def test_memory_stays_flat(traced, batches):
         sample = tf.function(replay.sample) if traced else replay.sample
         early = resident_after(1000)
         assert resident_after(batches) - early < 4e6
+
+
+def plain_memory(**options):
+    seen = {"image": np.zeros((2, 2), np.uint8), "pair": (0, 0.0)}
+    return ReplayBuffer(seen, 0, 32, batch_size=4, stack_size={"image": 2}, seed=0, **options)
+
+
+def walk(buffer):
+    def seen(i):
+        return {"image": np.full((2, 2), i), "pair": (i, -i)}
+
+    for i in range(9):
+        buffer.add(seen(i), i, i, next_observation=seen(i + 1), terminated=False, truncated=False)
+    buffer.end_episode()
+    return buffer
+
+
+@pytest.mark.parametrize("use_staging", [False, True])
+@pytest.mark.parametrize("cls", [WrappedReplayBuffer, WrappedPrioritizedReplayBuffer])
+def test_a_plain_buffer_feeds_eager_code_functions_and_datasets(cls, use_staging, tmp_path):
+    options = {"prioritized": cls is WrappedPrioritizedReplayBuffer}
+    twin = walk(plain_memory(**options))
+    with walk(cls(wrapped_memory=plain_memory(**options), use_staging=use_staging)) as wrapped:
+        traced = tf.function(wrapped.sample)
+        for sample in wrapped.sample, traced, lambda: wrapped.transition:
+            assert_same(sample(), twin.sample())
+        wrapped.save(tmp_path, 0)
+        copied = pickle.loads(pickle.dumps(wrapped))
+        expected = twin.sample()
+        assert_same(traced(), expected)
+        wrapped.load(tmp_path, 0)
+        for source in wrapped, copied:
+            assert_same(source.sample(), expected)
+        dataset = wrapped.as_dataset(3, 2)
+        assert dataset.element_spec["state"]["image"].shape == (3, 2, 2, 2, 2)
+        assert next(iter(dataset))["state"]["pair"][1].dtype == tf.float64
+
+
+def test_a_plain_buffer_feeds_a_session_which_updates_its_priorities():
+    memory = walk(plain_memory(prioritized=True))
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        wrapped = WrappedPrioritizedReplayBuffer(wrapped_memory=memory)
+        update = wrapped.update_priorities(wrapped.transition["keys"], tf.zeros(4))
+        actions, rewards, _ = session.run([wrapped.actions, wrapped.rewards, update])
+    assert actions.tolist() == rewards.tolist()
+    assert set(memory.sample(200)["action"]) == set(range(9)) - set(actions)
+
+
+def test_settings_that_a_wrapper_cannot_apply_warn():
+    with pytest.warns(UserWarning, match="gamma, storage: no effect"):
+        WrappedReplayBuffer(wrapped_memory=plain_memory(), gamma=0.5, batch_size=4, storage="disk")
+    with pytest.warns(UserWarning, match="staging_depth has no effect"):
+        wrapped = WrappedReplayBuffer((1,), 1, replay_capacity=9, staging_depth=2)
+    with pytest.warns(UserWarning, match="Assigning gamma has no effect"):
+        wrapped.gamma = 0.997
+    with pytest.raises(TypeError, match="needs observation_shape and stack_size"):
+        WrappedReplayBuffer()
+
+
+@pytest.mark.parametrize("use_staging", [False, True])
+def test_an_ops_batch_is_not_copied_to_the_device_and_back(use_staging, monkeypatch):
+    wrapped = WrappedReplayBuffer(wrapped_memory=walk(plain_memory()))
+    wrapped._device = "/cpu:0"  # Stands for another device.
+    devices, to_tensor = set(), tensors.to_tensor
+    monkeypatch.setattr(
+        tensors, "to_tensor", lambda array, device=None: devices.add(device) or to_tensor(array)
+    )
+    wrapped.create_sampling_ops(use_staging)
+    with pytest.warns(UserWarning, match="prefetch_to_device"):
+        next(iter(wrapped.as_dataset()))
+    tf.function(wrapped.sample)()
+    assert "/cpu:0" not in devices
+    wrapped.sample()
+    assert "/cpu:0" in devices
