@@ -1,10 +1,10 @@
 """Offline RL: datasets of episodes, mini-batches, scorers, scalers, and logged replay."""
 
 from replay.offline.batch import TransitionMiniBatch
-from replay.offline.dataset import MDPDataset
+from replay.offline.dataset import MDPDataset, load_dataset
 from replay.offline.episode import Episode
 from replay.offline.evaluation import evaluate_on_environment
-from replay.offline.files import load_dataset, save_dataset
+from replay.offline.files import save_dataset
 from replay.offline.fixed_buffer import FixedReplayBuffer
 from replay.offline.scalers import (
     ClipRewardScaler,

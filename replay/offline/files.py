@@ -1,29 +1,26 @@
-"""Loading a dataset of any known format, and saving one."""
+"""The formats of datasets: telling which one a file has, and saving in one."""
 
 import os
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from replay.checkpoint import list_checkpoints
-from replay.checkpoint.errors import reading
-from replay.core.storage import available_memory
 from replay.offline import shards
-from replay.offline.dataset import MDPDataset
-from replay.offline.formats import checkpoints, common, cpprb, hdf5, minari, records
+from replay.offline.formats import checkpoints, cpprb, hdf5, minari, records
+from replay.offline.table import Table
 from replay.util import atomic
 from replay.util.checks import whole_number
 from replay.util.folders import open_folder
 from replay.util.paths import Location, is_url, local_path, path_or_url
 
 WRITTEN = "replay", *hdf5.LAYOUTS, "minari"
-_ROLES = "observation", "next_observation", "action", "reward", "terminal"
+ROLES = "observation", "next_observation", "action", "reward", "terminal"
 # Each format's reader, and the arguments that only some formats take.
-_READERS = {
+READERS: dict[str, tuple[Any, set[str]]] = {
     "replay": (checkpoints.read, {"suffixes", "max_rows"}),
     "d3rlpy": (hdf5.read, set()),
     "minari": (minari.read, set()),
-    "cpprb": (cpprb.read, {"episode_ends", *_ROLES[1:]}),
+    "cpprb": (cpprb.read, {"episode_ends", *ROLES[1:]}),
     "tf_agents": (records.read, {"compress_image"}),
 }
 
@@ -50,67 +47,8 @@ def format_of(path: Location) -> str | None:
     return "tf_agents" if is_record else None
 
 
-def load_dataset(
-    path: Location,
-    *,
-    suffixes: shards.Suffixes = None,
-    max_rows: int | None = None,
-    fields: Mapping[str, str | Sequence[str]] | None = None,
-    episode_ends: Any = None,
-    discrete_action: bool | None = None,
-    channels_last: bool = False,
-    compress_image: bool = False,
-    max_bytes: int | None = None,
-) -> MDPDataset:
-    """Reads replay checkpoints or shards, or a file of d3rlpy, Minari, cpprb or TF-Agents.
-
-    Args:
-        suffixes: Which checkpoints. By default all shards, or the newest snapshot of a buffer.
-        max_rows: Read only the oldest rows of the checkpoints.
-        fields: `{"observation": name or names}` picks from a dict or tuple observation. For cpprb
-            it also names the "next_observation", "action", "reward" and "terminal" fields.
-        episode_ends: For cpprb: a flag for each row, for time limits that the rows do not show.
-        discrete_action: By default, actions are discrete if they are single integers.
-        channels_last: The file's images are `[H, W, C]`.
-        compress_image: The records hold JPEGs.
-        max_bytes: The most data that the file may declare. By default, the free memory.
-    """
-    text = path_or_url(path)
-    fields = dict(fields or {})
-    name = format_of(text)
-    if name is None and is_url(text):
-        raise ValueError(
-            f"There is no replay checkpoint at {text}. Other formats are read only from a local "
-            "disk: download the dataset first."
-        )
-    if name is None:
-        raise ValueError(
-            f"{text} is not a dataset of a known format: a replay checkpoint, d3rlpy's HDF5, "
-            "Minari, cpprb's npz, or TF-Agents' records with their .spec."
-        )
-    if unknown := fields.keys() - set(_ROLES):
-        raise ValueError(f"fields may name the {', '.join(_ROLES)}; got {sorted(unknown)}.")
-    read, takes = _READERS[name]
-    given = {"suffixes": suffixes, "max_rows": max_rows, "episode_ends": episode_ends, **fields}
-    for argument, value in (given | {"compress_image": compress_image or None}).items():
-        if value is not None and argument not in {"observation", *takes}:
-            raise ValueError(f"{argument} does not apply to {text}, whose format is {name}.")
-    options = common.Options(
-        available_memory() if max_bytes is None else whole_number("max_bytes", max_bytes),
-        suffixes,
-        None if max_rows is None else whole_number("max_rows", max_rows),
-        *(fields, episode_ends, discrete_action, channels_last, compress_image),
-    )
-    if name == "replay":  # Its errors name the very file.
-        return read(text, options)
-    for module in {"d3rlpy": ["h5py"], "minari": ["h5py", "minari"]}.get(name, ()):
-        common.from_extra(module)
-    with reading(text):
-        return read(text, options)
-
-
 def save_dataset(
-    dataset: MDPDataset,
+    dataset: Table,
     path: Location,
     format: str,
     *,

@@ -46,8 +46,9 @@ def test_a_method_set_on_a_class_later_is_honoured_and_then_forgotten(on_ours):
     cls = OutOfGraphReplayBuffer if on_ours else Later
     with mock.patch.object(cls, "is_valid_transition", lambda _, i: i == 3, create=True):
         assert set(buffer.sample()["reward"]) == set(buffer.sample_transition_batch()[2]) == {3}
-    with mock.patch.object(cls, "_check_add_types", side_effect=KeyError, create=True):
-        pytest.raises(KeyError, play, buffer, [9])
+    refusing = mock.patch.object(cls, "_check_add_types", side_effect=KeyError, create=True)
+    with refusing, pytest.raises(KeyError):
+        play(buffer, [9])
     assert len(set(buffer.sample(99)["reward"])) == 8
 
 

@@ -16,9 +16,7 @@ from tests.forks import in_child
 def fresh_kernel(tmp_path):
     """Gives the same kernel as a new process would have it."""
     path = tmp_path / "kernels.py"
-    path.write_text(
-        "from replay.core.jit import kernel\n@kernel\ndef twice(x):\n    return 2 * x[0]\n"
-    )
+    path.write_text("from replay.core.jit import kernel\n@kernel\ndef twice(x): return 2 * x[0]")
 
     def load():
         spec = importlib.util.spec_from_file_location(jit.__name__, path)

@@ -15,9 +15,9 @@ from replay.circular_replay_buffer import OutOfGraphReplayBuffer
 from replay.core.episodes import FINAL, START, STEP, TERMINAL
 from replay.core.ring import slots_in_order
 from replay.offline import arrays, shards
-from replay.offline.dataset import MDPDataset
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
+from replay.offline.table import Table
 
 _BOOKKEEPING_BYTES = 64  # For each row, while its place is worked out.
 _ROWS_AT_ONCE = 4096
@@ -54,7 +54,7 @@ class _Part(NamedTuple):
         return result
 
 
-def read(path: str, options: Options) -> MDPDataset:
+def read(path: str, options: Options) -> Table:
     found = shards.find(path, options.suffixes)
     split = (name.partition(".") for name in found[0].saved.columns)
     leaves = [leaf for root, _, leaf in split if root == "observation" and leaf]
@@ -143,7 +143,7 @@ def _column(parts: list[_Part], item: str, targets: np.ndarray, size: int) -> np
     return out
 
 
-def write(dataset: MDPDataset, path: str, stack_size: int | None) -> None:
+def write(dataset: Table, path: str, stack_size: int | None) -> None:
     """Writes checkpoint 0, with the padding rows that Dopamine expects for `stack_size`."""
     episodes = common.as_steps(dataset)
     stack = stack_size or (4 if arrays.is_image(dataset.get_observation_shape()) else 1)

@@ -16,9 +16,9 @@ import numpy as np
 
 from replay.checkpoint.errors import CheckpointMismatchError
 from replay.offline import arrays
-from replay.offline.dataset import MDPDataset
 from replay.offline.episode import Episode
 from replay.offline.shards import Suffixes
+from replay.offline.table import Table
 
 _BYTES_AT_ONCE = 1 << 20  # So that a block is still in the cache when it is moved.
 _ROWS_WORTH_A_SLICE = 100
@@ -29,8 +29,9 @@ class UnfitError(CheckpointMismatchError):
 
 
 class Options(NamedTuple):
-    """The arguments of `load_dataset`."""
+    """The arguments of `load_dataset`, and the class that it returns."""
 
+    dataset_class: type[Table]
     max_bytes: int
     suffixes: Suffixes = None
     max_rows: int | None = None
@@ -73,10 +74,8 @@ def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
 
 
-def make_dataset(
-    path: str, options: Options, *columns: Any, discrete: bool | None = None
-) -> MDPDataset:
-    """`MDPDataset(*columns)`, with grey frames `[H, W]` as `[1, H, W]`."""
+def make_dataset(path: str, options: Options, *columns: Any, discrete: bool | None = None) -> Table:
+    """A dataset of these columns, with grey frames `[H, W]` as `[1, H, W]`."""
     observations, actions, *rest = columns
     if options.channels_last and observations.ndim < 3:
         warnings.warn(f"channels_last: ignored. {path} holds no images.", stacklevel=2)
@@ -92,7 +91,7 @@ def make_dataset(
         discrete = actions.dtype.kind != "f" and math.prod(actions.shape[1:]) == 1
     flat = actions.reshape(len(actions), -1) if actions.ndim > 2 else actions
     try:
-        return MDPDataset(observations, flat, *rest, discrete_action=discrete)  # type: ignore[misc]
+        return options.dataset_class(observations, flat, *rest, discrete_action=discrete)  # type: ignore[misc]
     except ValueError as error:
         raise UnfitError(f"{path} cannot be a dataset: {error}") from None
 
@@ -143,7 +142,7 @@ class Placement:
         actions: np.ndarray,
         rewards: np.ndarray,
         discrete: bool | None = None,
-    ) -> MDPDataset:
+    ) -> Table:
         """From columns that are in their places already. It moves the rewards one row on."""
         if rewards.size != len(rewards):
             raise UnfitError(f"{path} has rewards of shape {rewards.shape[1:]}, not scalars.")
@@ -175,7 +174,7 @@ class Steps(NamedTuple):
     terminal: bool
 
 
-def as_steps(dataset: MDPDataset) -> list[Steps]:
+def as_steps(dataset: Table) -> list[Steps]:
     """The inverse of `Placement`: the row after a terminal step is left out."""
 
     def steps(episode: Episode, trailing: np.float32) -> Steps:

@@ -6,15 +6,15 @@ import numpy as np
 
 from replay.keyed.files import read_transitions
 from replay.offline import arrays
-from replay.offline.dataset import MDPDataset
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
+from replay.offline.table import Table
 
 SIGNATURE = b"PK\x03\x04"
 _USUAL = {"observation": "obs", "action": "act", "reward": "rew", "terminal": "done"}
 
 
-def read(path: str, options: Options) -> MDPDataset:
+def read(path: str, options: Options) -> Table:
     with zipfile.ZipFile(path) as archive:
         if not {"data.npy", "Nstep.npy"} <= set(archive.namelist()):
             raise UnfitError(f"{path} is an archive, but not one that cpprb wrote.")

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from replay.offline import arrays
-from replay.offline.dataset import MDPDataset
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
+from replay.offline.table import Table
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 LAYOUTS = "d3rlpy", "d3rlpy-1.1", "d3rlpy-0.91"
@@ -65,7 +65,7 @@ class Members:
         member.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, out)
 
 
-def read(path: str, options: Options) -> MDPDataset:
+def read(path: str, options: Options) -> Table:
     with common.from_extra("h5py").File(path, "r") as file:
         members = Members(file, path, options)
         version = members.array("version") if "version" in members else None
@@ -79,7 +79,7 @@ def read(path: str, options: Options) -> MDPDataset:
         return _read_flat(members, path, options, arrivals=version is None)
 
 
-def _read_flat(members: Members, path: str, options: Options, arrivals: bool) -> MDPDataset:
+def _read_flat(members: Members, path: str, options: Options, arrivals: bool) -> Table:
     terminals = ends = arrays.as_flags("terminals", members.array("terminals"))
     if "episode_terminals" in members:
         ends = arrays.as_flags("episode_terminals", members.array("episode_terminals"))
@@ -97,7 +97,7 @@ def _read_flat(members: Members, path: str, options: Options, arrivals: bool) ->
     return dataset
 
 
-def _read_episodes(members: Members, path: str, options: Options) -> MDPDataset:
+def _read_episodes(members: Members, path: str, options: Options) -> Table:
     count = int(members.array("num_episodes"))
     parts: list[str] = []
     if count < 1:
@@ -131,13 +131,13 @@ def _read_episodes(members: Members, path: str, options: Options) -> MDPDataset:
     return placement.dataset(path, options, common.joined(observed), actions, rewards)
 
 
-def write(dataset: MDPDataset, path: str, layout: str) -> None:
+def write(dataset: Table, path: str, layout: str) -> None:
     writers = dict(zip(LAYOUTS, (_write_episodes, _write_steps, _write_rows), strict=True))
     with common.from_extra("h5py").File(path, "w") as file:
         writers[layout](dataset, file)
 
 
-def _write_rows(dataset: MDPDataset, file: Any) -> None:
+def _write_rows(dataset: Table, file: Any) -> None:
     for name in *_COLUMNS, "terminals", "episode_terminals", "trailing_rewards":
         file[name] = getattr(dataset, name)
     file["discrete_action"] = dataset.is_action_discrete()
@@ -145,7 +145,7 @@ def _write_rows(dataset: MDPDataset, file: Any) -> None:
     file.attrs[_OWN_VERSION] = 1
 
 
-def _write_steps(dataset: MDPDataset, file: Any) -> None:
+def _write_steps(dataset: Table, file: Any) -> None:
     episodes = common.as_steps(dataset)
     lasts = np.cumsum([len(episode.rewards) for episode in episodes]) - 1
     for name in _COLUMNS:
@@ -156,7 +156,7 @@ def _write_steps(dataset: MDPDataset, file: Any) -> None:
     file["discrete_action"], file["version"] = dataset.is_action_discrete(), "1.0"
 
 
-def _write_episodes(dataset: MDPDataset, file: Any) -> None:
+def _write_episodes(dataset: Table, file: Any) -> None:
     for number, episode in enumerate(common.as_steps(dataset)):
         file[f"observations_{number}"] = episode.observations
         file[f"actions_{number}"] = episode.actions.reshape(len(episode.actions), -1)

@@ -13,12 +13,12 @@ import numpy as np
 
 from replay.checkpoint.errors import reading
 from replay.offline import arrays
-from replay.offline.dataset import MDPDataset
 from replay.offline.episode import Episode
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
 from replay.offline.formats.hdf5 import Members
 from replay.offline.formats.minari_spaces import Declared, as_values, spaces_for, with_declared_axes
+from replay.offline.table import Table
 from replay.util import nest
 
 _METADATA, _MAIN = "metadata.json", "main_data.hdf5"
@@ -32,7 +32,7 @@ def data_folder(path: str) -> Path | None:
     return next((folder for folder in folders if (folder / _METADATA).is_file()), None)
 
 
-def read(path: str, options: Options) -> MDPDataset:
+def read(path: str, options: Options) -> Table:
     folder = data_folder(path)
     assert folder is not None
     _check(folder, path, options)
@@ -110,7 +110,7 @@ def _items(space: Any) -> int:
     return sum(map(_items, parts.values() if isinstance(parts, dict) else parts))
 
 
-def write(dataset: MDPDataset, path: str, final_path: str) -> None:
+def write(dataset: Table, path: str, final_path: str) -> None:
     """Writes the folder that will be `final_path`/data. Frames are stored without loss."""
     minari = common.from_extra("minari")
     if lost := np.count_nonzero(dataset.trailing_rewards):

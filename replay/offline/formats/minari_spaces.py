@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.offline.dataset import MDPDataset
 from replay.offline.formats import common
+from replay.offline.table import Table
 
 
 class Declared(NamedTuple):
@@ -17,7 +17,7 @@ class Declared(NamedTuple):
     moved_channels: bool = False  # Whether reading turned `[H, W, C]` into `[C, H, W]`.
 
 
-def spaces_for(dataset: MDPDataset) -> Declared:
+def spaces_for(dataset: Table) -> Declared:
     """The declared spaces where they still hold the rows, or else spaces that the rows suggest."""
     declared = dataset._declared_spaces or Declared()
     observations = with_declared_axes(dataset.observations, declared)
@@ -46,7 +46,7 @@ def as_values(rows: np.ndarray, space: Any) -> np.ndarray:
     return values
 
 
-def _acted_rows(dataset: MDPDataset) -> np.ndarray:
+def _acted_rows(dataset: Table) -> np.ndarray:
     """All rows but each episode's last, whose action is a filler."""
     return np.flatnonzero(dataset.episode_terminals[:-1] == 0)
 
@@ -82,7 +82,7 @@ def _observation_space(observations: np.ndarray) -> Any:
     return common.from_extra("gymnasium").spaces.Box(*bounds, shape, observations.dtype)
 
 
-def _action_space(dataset: MDPDataset) -> Any:
+def _action_space(dataset: Table) -> Any:
     spaces = common.from_extra("gymnasium").spaces
     if dataset.is_action_discrete():
         return spaces.Discrete(dataset.get_action_size())

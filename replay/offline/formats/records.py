@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from replay.offline.dataset import MDPDataset
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
+from replay.offline.table import Table
 
 SPEC_SUFFIX = ".spec"
 _NEEDED = "step_type", "next_step_type", "discount", "observation", "action", "reward"
 
 
-def read(path: str, options: Options) -> MDPDataset:
+def read(path: str, options: Options) -> Table:
     from replay.drivers.tfrecords.dataset import RecordFiles
     from replay.drivers.time_steps import FIRST, LAST
 
