@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from replay.offline.dataset import moments
+from replay.offline.table import moments
 from replay.offline.episode import Episode
 
 Data = Iterable[Any]  # A dataset, episodes or transitions.
