@@ -3,15 +3,15 @@
 import contextlib
 import math
 import os
-import threading
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from replay.checkpoint import frozen, names, writer
+from replay.checkpoint import names, writer
 from replay.checkpoint.loader import CheckedLoad
+from replay.checkpoint.picklable import Picklable
 from replay.checkpoint.saved import open_of_kind
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL, START, STEP, TERMINAL
@@ -21,8 +21,10 @@ from replay.core.recipes import AFTER, FIRST, Element, Recipe
 from replay.core.ring import Ring
 from replay.core.samplers import Rule
 from replay.core.storage import make_columns
+from replay.util import forks
 from replay.util.checks import whole_number
 from replay.util.folders import Folder, Location
+from replay.util.interrupts import see_through
 
 __all__ = ["ActionReplayMemory", "ActionReplayMemoryEff"]
 
@@ -33,12 +35,16 @@ _check_action, _check_reward = checker(_ACTION), checker(_REWARD, finite=True)
 _check_terminal = checker(Field("is_terminal", (), np.dtype(np.bool_)))
 
 
-class ActionReplayMemory:
+class ActionReplayMemory(Picklable):
     """The latest `max_size` frames, with the action and the reward of each.
 
     States are `[H, W, window_length]`. Storage is allocated by the first `append`, which also
     fixes the frame's shape. Any thread may call any method.
     """
+
+    _OWN = frozenset(
+        {"_max_size", "_window", "_capacity", "_storage", "_recipe", "_engine", "_lock"}
+    )
 
     def __init__(
         self,
@@ -55,7 +61,12 @@ class ActionReplayMemory:
         # final frame, one row for the step that answers for it.
         self._capacity = self._max_size + window
         make_columns([], self._capacity, 1, storage, storage_dir)  # Refuses bad options now.
-        self._storage = storage, storage_dir
+        # A folder that has no effect has now been warned of, which is enough.
+        self._storage = {
+            "storage": storage,
+            "storage_dir": storage_dir if storage == "disk" else None,
+        }
+        self._arguments = {"max_size": self._max_size, "window_length": window, **self._storage}
         self._randomness = Randomness(seed)
         self._recipe = Recipe(
             (
@@ -68,7 +79,7 @@ class ActionReplayMemory:
             newest_first=True,
         )
         self._engine: Engine | None = None
-        self._lock = threading.RLock()  # Guards `_engine`, and is taken before the engine's own.
+        self._lock = forks.new_lock()  # Guards `_engine`, and is taken before the engine's own.
 
     @property
     def max_size(self) -> int:
@@ -101,9 +112,9 @@ class ActionReplayMemory:
         """Stores channel 0 of `state`, the action taken on it, and the reward that this earned."""
         with self._lock:
             row = self._frame("state", state), _check_action(action), _check_reward(reward)
-            if self._engine is None:
-                self._engine = self._new_engine(row[0].shape, *self._storage)
-            self._engine.add(0, row, STEP)
+            engine = self._engine or self._new_engine(row[0].shape, **self._storage)
+            engine.add(0, row, STEP)
+            self._engine = engine  # Last, so that only a stored frame fixes the shape.
 
     def end_episode(self, final_state: ArrayLike | None, is_terminal: bool) -> None:
         """Closes the open episode, if there is one. At a time limit, `is_terminal` is False.
@@ -133,11 +144,23 @@ class ActionReplayMemory:
         """Appends a step. Only a terminal one keeps `next_state`, which ends its episode."""
         terminal = _check_terminal(is_terminal)
         with self._lock:
-            if terminal:
-                self._frame("next_state", next_state, self._frame("cur_state", cur_state).shape)
-            self.append(cur_state, action, reward)
-            if terminal:
+            if not terminal:
+                self.append(cur_state, action, reward)
+                return
+            self._frame("next_state", next_state, self._frame("cur_state", cur_state).shape)
+            _check_action(action)
+            _check_reward(reward)
+            before = self._written()
+
+            def change() -> None:
+                if self._written() == before:
+                    self.append(cur_state, action, reward)
                 self.end_episode(next_state, True)
+
+            see_through(change)  # Or the next episode would seem to go on from this step.
+
+    def _written(self) -> int:
+        return self._engine.ring.counts.item(0) if self._engine else 0
 
     def sample(
         self, batch_size: int | None, indexes: Sequence[int] | np.ndarray | None = None
@@ -160,14 +183,22 @@ class ActionReplayMemory:
     def survey(self, i: int) -> np.ndarray:
         """A copy of the `[H, W]` frame in slot `i` modulo `len(self)`."""
         with self._lock:
-            ring = self._filled_engine("survey").ring
+            engine = self._filled_engine("survey")
+            engine.before_reading()
+            ring = engine.ring
             slot = self._ring_slots(ring, whole_number("i", i, -math.inf) % len(self))
             return np.array(ring.columns["observation"].rows[slot])
+
+    def reseed(self, seed: int | None) -> None:
+        """Draws from now on as a memory built with this seed would."""
+        with self._lock:
+            self._randomness.reseed(seed)
 
     def clear(self) -> None:
         """Empties the memory and frees its storage. The next frame may have any shape."""
         with self._lock:
-            engine, self._engine = self._engine, None
+            engine = self._engine
+            self._engine = None
             if engine:
                 engine.close()
 
@@ -175,7 +206,7 @@ class ActionReplayMemory:
         """Writes a checkpoint, which replaces any of that number only once it is whole."""
         suffix = whole_number("number", number, 0)
         with self._lock:
-            engine = self._engine or self._new_engine((), "memory", None)
+            engine = self._engine or self._new_engine(())
             with engine.lock:
                 writer.save(directory, suffix, engine, self._settings())
 
@@ -188,32 +219,26 @@ class ActionReplayMemory:
             # A checkpoint from before the first `append` has no frame shape.
             engine = self._engine if shape else None
             if engine is None:
-                engine = self._new_engine(shape, *self._storage)
+                engine = self._new_engine(shape, **self._storage)
                 on_failure.callback(engine.close)
             with engine.lock:
                 CheckedLoad(saved, engine, strict=True).apply()
             if shape:
-                self._engine = engine
                 on_failure.pop_all()
+                self._engine = engine
             else:
-                self.clear()
+                ActionReplayMemory.clear(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = frozen.freeze(lambda folder: self.save(folder, 0), self._randomness)
-        return state | {"arguments": (self._max_size, self._window, *self._storage)}
+    def _freeze(self, folder: Folder) -> None:
+        ActionReplayMemory.save(self, folder, 0)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        size, window, storage, directory = state["arguments"]
-        ActionReplayMemory.__init__(
-            self, size, window, seed=0, storage=storage, storage_dir=directory
-        )
-        self.load(frozen.folder_of(state), 0)
-        frozen.resume(self._randomness, state)
+    def _thaw(self, arguments: dict[str, Any], folder: Folder) -> None:
+        ActionReplayMemory.__init__(self, **arguments)
+        ActionReplayMemory.load(self, folder, 0)
 
-    def _new_engine(self, shape: tuple[int, ...], storage: str, directory: Any) -> Engine:
+    def _new_engine(self, shape: tuple[int, ...], **storage: Any) -> Engine:
         fields = [Field("observation", shape, np.dtype(np.uint8)), _ACTION, _REWARD]
-        options: dict[str, Any] = {"storage": storage, "storage_dir": directory}
-        return Engine(fields, self._capacity, self._randomness, stack_size=self._window, **options)
+        return Engine(fields, self._capacity, self._randomness, stack_size=self._window, **storage)
 
     def _filled_engine(self, purpose: str) -> Engine:
         if self._engine is None or not len(self):

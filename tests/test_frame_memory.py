@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from replay import checkpoint
 from replay.checkpoint import CheckpointMismatchError, DamagedCheckpointError
 from replay.frame_memory import ActionReplayMemory, ActionReplayMemoryEff
-from tests.helpers import DATA, assert_same, counter, play, run_python
+from tests.helpers import DATA, assert_same, counter, play, run_python, stored_as
 from tests.model import Model
 
 SHAPE = (20, 15)  # Large enough to be compressed.
@@ -207,7 +207,7 @@ def expected_rows(model, max_size):
 )
 def test_the_memory_gives_what_the_list_model_gives(max_size, window, storage, events):
     with tempfile.TemporaryDirectory() as folder:
-        options = {"storage": storage, "storage_dir": folder}
+        options = stored_as(storage, folder)
         memory = ActionReplayMemory(max_size, window, seed=0, **options)
         model = Model(100, window, 1, padding=0)
         for index, event in enumerate(events):

@@ -2,6 +2,8 @@
 
 Nothing is taken on trust. A value is compared with what the ring would give for its row, and if
 the two differ, the row keeps the value as a private one.
+
+Noting the same rows again does no harm, wherever an interrupt stopped the first try.
 """
 
 import numpy as np
@@ -25,12 +27,15 @@ class PrivateValues:
         return self._entries.nbytes + self._pool[1 : self._used].nbytes
 
     def set(self, slot: int, value: np.ndarray) -> None:
+        """Gives a slot a copy of `value`."""
         entry = self._entries.item(slot) or self._new_entry()
-        self._pool[entry], self._entries[slot] = value, entry
+        self._pool[entry] = value
+        self._entries[slot] = entry
 
     def drop(self, slot: int) -> None:
+        """Leaves a slot without a value."""
         if entry := self._entries.item(slot):
-            self._entries[slot] = 0
+            self._entries[slot] = 0  # First, so that no entry is ever both free and in use.
             self._free.append(entry)
 
     def drop_if_equal(self, slot: int, value: np.ndarray) -> None:
@@ -61,7 +66,8 @@ class PrivateValues:
             return self._free.pop()
         if self._used == len(self._pool):
             pool = np.empty((2 * self._used, *self._pool.shape[1:]), self._pool.dtype)
-            pool[: self._used], self._pool = self._pool, pool
+            pool[: self._used] = self._pool
+            self._pool = pool
         self._used += 1
         return self._used - 1
 
@@ -74,7 +80,8 @@ class Overlap:
     """
 
     def __init__(self, engine: Engine, field: Field, sliding: bool, has_next: bool) -> None:
-        self._engine, capacity = engine, engine.ring.capacity
+        capacity = engine.ring.capacity
+        self._engine = engine
         self._depth = field.shape[-1] if sliding else 1
         self._as_stored = Recipe((Element("value", field.name, stack=self._depth),), (), bare=True)
         self.own = PrivateValues(field, capacity) if sliding else None
@@ -96,7 +103,8 @@ class Overlap:
 
     def note_rows(self, position: int, values: np.ndarray, following: np.ndarray | None) -> None:
         """`note_row` for consecutive rows, the first of them at `position`."""
-        capacity, positions = self._engine.ring.capacity, position + np.arange(len(values))
+        capacity = self._engine.ring.capacity
+        positions = position + np.arange(len(values))
         slots = positions % capacity
         if self.own is not None:
             differs = _differ(self._stacks(slots), values) | (positions < self._depth - 1)

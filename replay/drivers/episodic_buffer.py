@@ -7,14 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from replay.core.randomness import make_generator
+from replay.checkpoint import frozen
+from replay.core.randomness import Randomness
 from replay.drivers.bridge import on_host, shape_of, tensorflow, untraced
-from replay.drivers.episode_store import NO_EPISODE, EpisodeStore
+from replay.drivers.episode_store import NO_EPISODE, EpisodeStore, Piece
+from replay.drivers.layout import RecordLayout
 from replay.drivers.passes import Pass
 from replay.drivers.specs import with_leading
 from replay.drivers.trajectories import Trajectory
 from replay.drivers.trajectory_buffer import ID, BufferInfo, Shape, TrajectoryBuffer
 from replay.util.checks import whole_number
+
+Keep = Callable[[np.ndarray], object]  # Takes the next ids, in the same step that stores the rows.
 
 
 class EpisodicReplayBuffer(TrajectoryBuffer):
@@ -57,7 +61,28 @@ class EpisodicReplayBuffer(TrajectoryBuffer):
         self._completed_only = completed_only
         self._begins = begin_episode_fn or Trajectory.is_first
         self._ends = end_episode_fn or Trajectory.is_last
-        self._generator = make_generator(seed)
+        self._randomness = Randomness(seed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        inside = ("_layout", "_store", "_randomness")
+        attributes = {name: value for name, value in vars(self).items() if name not in inside}
+        with self._store.lock:
+            content = {"episodes": self._store.snapshot(), "generator": self._randomness.bits.state}
+        state = frozen.freeze(lambda _: None, self._randomness)  # There are no files to write.
+        return state | content | {"attributes": attributes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._randomness = Randomness(0)
+        if "episodes" not in state:  # An older pickle, which holds the objects themselves.
+            self._randomness.bits.state = state.pop("_generator").bit_generator.state
+            vars(self).update(state)
+            return
+        vars(self).update(state["attributes"])
+        self._layout = RecordLayout(self.data_spec)
+        self._store = EpisodeStore(self._layout.fields, self.capacity)
+        self._store.restore(state["episodes"])
+        self._randomness.bits.state = state["generator"]
+        frozen.resume(self._randomness, state)
 
     @untraced
     def create_episode_ids(self, num_episodes: int | None = None) -> Any:
@@ -96,24 +121,31 @@ class EpisodicReplayBuffer(TrajectoryBuffer):
     def _get_episode(self, episode_id: Any) -> Any:
         return on_host(self._episode, (episode_id,), with_leading(self._layout.spec, (None,)))
 
-    def _add_batch(self, items: Any, episode_ids: Any, begins: Any, ends: Any) -> np.ndarray:
-        given, store = np.asarray(episode_ids), self._store
+    def _add_batch(
+        self, items: Any, episode_ids: Any, begins: Any, ends: Any, keep: Keep = lambda _: None
+    ) -> np.ndarray:
+        store = self._store
+        given = np.asarray(episode_ids)
         columns = self._layout.columns(items, given.shape)
         rows = [column.reshape(given.size, *column.shape[given.ndim :]) for column in columns]
         begins = _for_each("begin_episode_fn", begins, given.shape) | (given == NO_EPISODE)
         ends = _for_each("end_episode_fn", ends, given.shape)
         with store.lock:
             store.require_issued(given)
-            ids = given.astype(np.int64).reshape(-1)
-            for lane in np.flatnonzero(begins).tolist():
-                ids[lane] = store.begin()
-            for lane, episode in enumerate(ids.tolist()):
-                store.append(episode, [column[lane : lane + 1] for column in rows])
-            self._complete(ids, ends.reshape(-1))
-        return ids.reshape(given.shape)
+            ids = given.astype(np.int64)
+            ids[begins] = store.count + np.arange(np.count_nonzero(begins))
+            pieces = [
+                Piece(episode, [column[lane : lane + 1] for column in rows], ends.item(lane))
+                for lane, episode in enumerate(ids.reshape(-1).tolist())
+            ]
+            store.write(pieces, lambda: keep(ids))
+        return ids
 
-    def _add_sequence(self, items: Any, episode_id: Any, begins: Any, ends: Any) -> int:
-        shape, store = self._layout.leading_shape(items), self._store
+    def _add_sequence(
+        self, items: Any, episode_id: Any, begins: Any, ends: Any, keep: Keep = lambda _: None
+    ) -> int:
+        store = self._store
+        shape = self._layout.leading_shape(items)
         if len(shape) != 1 or np.ndim(episode_id):
             raise ValueError(
                 f"add_sequence takes rows [T, ...] and one id, got rows of shape {shape} and the "
@@ -126,24 +158,28 @@ class EpisodicReplayBuffer(TrajectoryBuffer):
         with store.lock:
             store.require_issued(np.asarray(episode_id))
             episode = int(episode_id)
+            new_ids = itertools.count(store.count)
+            pieces = []
             for start, stop in itertools.pairwise(edges):
                 if begins[start] or episode == NO_EPISODE:
-                    episode = store.begin()
-                store.append(episode, [column[start:stop] for column in columns])
-                self._complete(episode, ends[start:stop].any())
+                    episode = next(new_ids)
+                rows = [column[start:stop] for column in columns]
+                pieces.append(Piece(episode, rows, bool(ends[start:stop].any())))
+            store.write(pieces, lambda: keep(np.array(episode, np.int64)))
         return episode
 
     def _complete(self, episode_ids: Any, ends: Any) -> None:
+        store = self._store
         ids = np.asarray(episode_ids)
-        with self._store.lock:
-            self._store.require_issued(ids)
-            for episode in ids[_for_each("end_episode", ends, ids.shape)].tolist():
-                self._store.complete(episode)
+        with store.lock:
+            store.require_issued(ids)
+            ended = ids[_for_each("end_episode", ends, ids.shape)].tolist()
+            store.write([Piece(episode, store.no_rows, True) for episode in ended])
 
     def _ids(self, completed_only: bool) -> np.ndarray:
         with self._store.lock:
             ids = self._store.ids()
-            return ids[self._store.completed[ids % self.capacity]] if completed_only else ids
+            return ids[self._store.completed[ids % self.capacity] != 0] if completed_only else ids
 
     def _episode(self, episode_id: Any) -> Any:
         with self._store.lock:
@@ -182,7 +218,7 @@ class EpisodicReplayBuffer(TrajectoryBuffer):
         with store.lock:
             ids, lengths, chances = self._choose(math.prod(batch), steps)
             sizes = np.full_like(lengths, steps[0]) if steps else lengths
-            starts = self._generator.integers(lengths - sizes + 1)
+            starts = self._randomness.generator().integers(lengths - sizes + 1)
             runs = zip(ids.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True)
             columns = store.joined([[c[a:b] for c in store.rows(id_)] for id_, a, b in runs])
         rows = (column.reshape(*batch, sizes[0], *column.shape[1:]) for column in columns)
@@ -198,7 +234,7 @@ class EpisodicReplayBuffer(TrajectoryBuffer):
             kind = "completed episode" if self._completed_only else "episode"
             raise RuntimeError(f"Cannot sample: no {kind} has {math.prod(steps)} or more rows.")
         chances = weights / weights.sum()
-        chosen = self._generator.choice(len(ids), count, p=chances)
+        chosen = self._randomness.generator().choice(len(ids), count, p=chances)
         return ids[chosen], lengths[chosen], chances[chosen]
 
     def _num_frames(self) -> int:
@@ -220,7 +256,8 @@ class StatefulEpisodicReplayBuffer:
     ) -> None:
         if not isinstance(replay_buffer, EpisodicReplayBuffer):
             raise TypeError(f"Expected an EpisodicReplayBuffer, got {replay_buffer!r}.")
-        self._buffer, self._ids = replay_buffer, _no_episodes(num_episodes)
+        self._buffer = replay_buffer
+        self._ids = _no_episodes(num_episodes)
 
     @property
     def episode_ids(self) -> Any:
@@ -238,9 +275,11 @@ class StatefulEpisodicReplayBuffer:
         return self._add(self._buffer._add_sequence, items)
 
     def _add(self, add: Callable[..., Any], items: Any) -> Any:
-        def run(rows: Any, begins: Any, ends: Any) -> np.ndarray:
-            self._ids = np.asarray(add(rows, self._ids, begins, ends), np.int64)
-            return self._ids
+        def keep(ids: np.ndarray) -> None:
+            self._ids = ids
+
+        def run(rows: Any, begins: Any, ends: Any) -> Any:
+            return add(rows, self._ids, begins, ends, keep)
 
         inputs = items, self._buffer._begins(items), self._buffer._ends(items)
         return on_host(run, inputs, _specs_like(self._ids))

@@ -9,7 +9,7 @@ from replay.drivers.specs import to_array_spec
 from replay.util.nest import flatten, flatten_like, keys_of, pack
 
 
-class Layout:
+class RecordLayout:
     """One field for each leaf of `spec`, named by its key."""
 
     def __init__(self, spec: Any) -> None:
@@ -40,3 +40,6 @@ class Layout:
 
     def record(self, columns: Any) -> Any:
         return pack(self.spec, columns)
+
+
+Layout = RecordLayout  # The name that older pickles use.

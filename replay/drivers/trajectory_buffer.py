@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from replay.core.randomness import Randomness
 from replay.drivers.bridge import on_host, tensorflow, untraced
-from replay.drivers.layout import Layout
+from replay.drivers.layout import RecordLayout
 from replay.drivers.passes import Pass
 from replay.drivers.specs import ArraySpec, with_leading
 from replay.util.checks import optional_whole_number, whole_number
@@ -35,6 +36,7 @@ class TrajectoryBuffer:
 
     capacity: int
     batch_size: int
+    _randomness: Randomness
     # Defaults for the pickles of releases that lacked these.
     scope = "TFUniformReplayBuffer"
     _drop_remainder = False
@@ -50,7 +52,7 @@ class TrajectoryBuffer:
     ) -> None:
         self.data_spec = data_spec
         self.scope = scope
-        self._layout = Layout(data_spec)
+        self._layout = RecordLayout(data_spec)
         self._drop_remainder = drop_remainder
         self._window_shift = optional_whole_number("dataset_window_shift", window_shift)
         if device and "cpu" not in str(device).lower():
@@ -143,6 +145,10 @@ class TrajectoryBuffer:
     def clear(self) -> None:
         """Forgets every row."""
         on_host(self._clear, ())
+
+    def reseed(self, seed: int | None) -> None:
+        """Draws from now on as a buffer built with this seed would."""
+        self._randomness.reseed(seed)
 
     def _sample_shapes(self, batch: tuple[int, ...], steps: tuple[int, ...]) -> tuple[Shape, Shape]:
         """The leading axes of a sample's rows, and those of its ids."""

@@ -6,6 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from replay.checkpoint import writer
+from replay.checkpoint.loader import CheckedLoad
+from replay.checkpoint.picklable import Picklable
+from replay.checkpoint.saved import open_of_kind
 from replay.core.engine import Engine
 from replay.core.episodes import STEP
 from replay.core.gather import Gather, Move
@@ -17,15 +21,20 @@ from replay.drivers.bridge import on_host, untraced
 from replay.drivers.specs import with_leading
 from replay.drivers.trajectory_buffer import BufferInfo, Shape, TrajectoryBuffer
 from replay.util.checks import whole_number
+from replay.util.folders import Folder
+
+_KIND = "trajectory"
 
 
-class TFUniformReplayBuffer(TrajectoryBuffer):
+class TFUniformReplayBuffer(TrajectoryBuffer, Picklable):
     """The newest `max_length` rows of each of `batch_size` lanes.
 
     Windows are uniform. They stay in one lane and never span the write position, but may cross
     episodes. A row's id is the number of rows that its lane added before it. `seed`, `storage` and
     `storage_dir` are those of `OutOfGraphReplayBuffer`.
     """
+
+    _OWN = frozenset({"_layout", "_drop_remainder", "_window_shift", "_engine", "_lanes", "_flags"})
 
     def __init__(
         self,
@@ -45,11 +54,20 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
         self.batch_size = lanes = whole_number("batch_size", batch_size)
         self.capacity = lanes * whole_number("max_length", max_length)
         options: dict[str, Any] = {"storage": storage, "storage_dir": storage_dir}
+        self._randomness = Randomness(seed)
         # To the engine a lane is one endless episode, since windows may cross the real ones.
         self._engine = Engine(
-            self._layout.fields, self.capacity, Randomness(seed), num_streams=lanes, **options
+            self._layout.fields, self.capacity, self._randomness, num_streams=lanes, **options
         )
-        self._lanes, self._flags = np.arange(lanes), np.full(lanes, STEP, np.uint8)
+        self._lanes = np.arange(lanes)
+        self._flags = np.full(lanes, STEP, np.uint8)
+        self._arguments = options | {
+            "data_spec": data_spec,
+            "batch_size": lanes,
+            "max_length": self.capacity // lanes,
+            "dataset_drop_remainder": dataset_drop_remainder,
+            "dataset_window_shift": self._window_shift,
+        }
 
     @untraced
     def add_batch(self, items: Any) -> None:
@@ -72,6 +90,14 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _freeze(self, folder: Folder) -> None:
+        with self._engine.lock:
+            writer.save(folder, 0, self._engine, {"kind": _KIND})
+
+    def _thaw(self, arguments: dict[str, Any], folder: Folder) -> None:
+        TFUniformReplayBuffer.__init__(self, **arguments)
+        CheckedLoad(open_of_kind(folder, 0, _KIND), self._engine, strict=True).apply()
+
     def _add(self, items: Any) -> None:
         if self.batch_size == 1 and not self._layout.leading_shape(items):
             self._engine.add(0, self._layout.columns(items, ()), STEP)
@@ -85,9 +111,12 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
         return batch + steps, batch + steps
 
     def _sample(self, batch: tuple[int, ...], steps: tuple[int, ...]) -> tuple[Any, BufferInfo]:
-        engine, ring, length = self._engine, self._engine.ring, math.prod(steps)
+        engine = self._engine
+        ring = engine.ring
+        length = math.prod(steps)
         with engine.lock:
-            count, held = ring.counts.item(0), ring.held().item(0)  # All lanes add together.
+            count = ring.counts.item(0)  # All lanes add together.
+            held = ring.held().item(0)
             if held < length:
                 raise RuntimeError(
                     f"Cannot sample windows of {length} rows: each lane holds {held}. Add more."
@@ -107,7 +136,9 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
             )
 
     def _read(self, slots: np.ndarray) -> Any:
-        ring, grid = self._engine.ring, slots.reshape(-1, 1)
+        self._engine.before_reading()
+        ring = self._engine.ring
+        grid = slots.reshape(-1, 1)
         moves = []
         for field in self._layout.fields:
             out = aligned_empty(slots.shape + field.shape, field.dtype)
@@ -123,4 +154,5 @@ class TFUniformReplayBuffer(TrajectoryBuffer):
 
 
 def _any_slot(slots: np.ndarray) -> np.ndarray:
+    """Samplers draw no spares for their own `accept_all`, so with it a seed would draw others."""
     return np.ones(len(slots), np.bool_)

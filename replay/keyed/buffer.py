@@ -2,26 +2,33 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from replay.checkpoint import writer
+from replay.checkpoint.errors import reading
+from replay.checkpoint.loader import CheckedLoad
+from replay.checkpoint.picklable import Picklable
+from replay.checkpoint.saved import open_of_kind
 from replay.core.jit import kernel
 from replay.core.randomness import Randomness
 from replay.core.storage import make_columns, named_files
-from replay.keyed import checkpoints, files
-from replay.keyed.intake import Intake
-from replay.keyed.layout import Layout
-from replay.keyed.store import Store, private_values, ring_capacity
+from replay.keyed import files
+from replay.keyed.intake import KeyedIntake
+from replay.keyed.layout import KeyedLayout
+from replay.keyed.store import KeyedStore, private_values, ring_capacity
 from replay.util.checks import whole_number
+from replay.util.folders import Folder
 from replay.util.paths import Location, local_path, path_or_url
 
 Arrays = dict[str, np.ndarray]
+_KIND = "keyed"
 _RETIRED_KEYWORDS = ("obs_shape", "act_dim", "is_discrete_action")
 
 
-class ReplayBuffer:
+class ReplayBuffer(Picklable):
     """A ring of `size` steps, each a value for every field of `env_dict`.
 
     Args:
@@ -35,6 +42,8 @@ class ReplayBuffer:
         seed: For the buffer's own generator. None takes one from numpy's global state.
         storage: "memory", "compressed", or "disk" with `storage_dir`.
     """
+
+    _OWN = frozenset({"_layout", "_store", "_intake"})
 
     def __init__(
         self,
@@ -53,8 +62,9 @@ class ReplayBuffer:
     ) -> None:
         _check_retired(retired)
         size = whole_number("size", size)
-        self._layout = layout = Layout(env_dict, next_of, stack_compress, default_dtype, Nstep)
-        generator, capacity = Randomness(seed), ring_capacity(layout, size)
+        self._layout = layout = KeyedLayout(env_dict, next_of, stack_compress, default_dtype, Nstep)
+        self._randomness = Randomness(seed)
+        capacity = ring_capacity(layout, size)
         if mmap_prefix is None:
             columns = make_columns(layout.columns, capacity, 1, storage, storage_dir)
         elif storage == "memory":
@@ -62,10 +72,15 @@ class ReplayBuffer:
                 warnings.warn("storage_dir: ignored. mmap_prefix names the files.", stacklevel=2)
             local_path(mmap_prefix, "mmap_prefix")  # Only a check: a Path drops a final slash.
             columns = named_files(layout.columns, capacity, path_or_url(mmap_prefix))
+            # A copy gets nameless files in the same folder, and leaves the named ones alone.
+            storage = "disk"
+            storage_dir = os.path.abspath(os.path.dirname(path_or_url(mmap_prefix)))
         else:
             raise ValueError(f"mmap_prefix cannot be combined with storage={storage!r}.")
-        self._store, self._intake = Store(layout, size, columns, generator), Intake(layout.fields)
-        self._episode_start = 0
+        self._store = KeyedStore(layout, size, columns, self._randomness)
+        self._intake = KeyedIntake(layout.fields)
+        self._arguments = {"size": size, "storage": storage, "storage_dir": storage_dir}
+        self._arguments |= layout.arguments()
 
     def add(self, **fields: Any) -> int | None:
         """Stores one step or many. Returns the first slot filled, or None if all must wait."""
@@ -84,7 +99,6 @@ class ReplayBuffer:
         """Ends every open n-step window here, which releases the steps that were waiting."""
         with self._store.engine.lock:
             self._store.end_episode()
-            self._episode_start = self._store.released
 
     def sample(self, batch_size: int) -> Arrays:
         """`[B, *shape]` arrays by name, drawn uniformly with replacement."""
@@ -125,14 +139,18 @@ class ReplayBuffer:
         with self._store.engine.lock:
             indexes = np.arange(self.get_stored_size())
             if shuffle:
-                self._store.engine.randomness.generator().shuffle(indexes)
+                self._randomness.generator().shuffle(indexes)
             return self._encode_sample(indexes)
+
+    def reseed(self, seed: int | None) -> None:
+        """Draws from now on as a buffer built with this seed would."""
+        with self._store.engine.lock:
+            self._randomness.reseed(seed)
 
     def clear(self) -> None:
         """Forgets every step."""
         with self._store.engine.lock:
-            self._store.clear()
-            self._episode_start = 0
+            _then(self._store.engine.clear, self._reset_if_empty)
 
     def get_stored_size(self) -> int:
         """The rows that can be sampled."""
@@ -148,7 +166,7 @@ class ReplayBuffer:
 
     def get_current_episode_len(self) -> int:
         """The rows stored since `on_episode_end`."""
-        return self._store.released - self._episode_start
+        return self._store.released - self._store.episode_start
 
     def is_Nstep(self) -> bool:
         """Whether the buffer was built with `Nstep`."""
@@ -157,8 +175,9 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         """The bytes that the buffer takes."""
-        pools = private_values(self._store.overlaps).values()
-        return self._store.engine.nbytes + sum(pool.nbytes for pool in pools)
+        with self._store.engine.lock:
+            pools = private_values(self._store.overlaps).values()
+            return self._store.engine.nbytes + sum(pool.nbytes for pool in pools)
 
     def save_transitions(self, file: files.File, *, safe: bool = True) -> None:
         """Writes the stored rows as cpprb does. Without `safe`, `next_of` fields take no room."""
@@ -183,29 +202,70 @@ class ReplayBuffer:
 
     def _append_transitions(self, rows: Arrays, count: int, discounts: np.ndarray) -> None:
         self.on_episode_end()
-        self._store.add_rows(rows, count, discounts)
-        self._episode_start = self._store.released
+        _then(lambda: self._store.add_rows(rows, count, discounts), self._store.end_episode)
 
     def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
         """Writes a crash-safe checkpoint of everything: waiting steps and the generator too."""
-        with self._store.engine.lock:
-            checkpoints.save(
-                self._store, self._settings(), self._state(), checkpoint_dir, iteration_number
-            )
+        self._save(checkpoint_dir, whole_number("iteration_number", iteration_number, 0))
 
     def load(self, checkpoint_dir: Location, suffix: int | str) -> None:
         """Becomes the buffer that `save` wrote, or raises and changes nothing."""
+        self._load(checkpoint_dir, suffix)
+
+    def _save(self, directory: Location | Folder, number: int) -> None:
         with self._store.engine.lock:
-            self._restore(checkpoints.load(self._store, self._settings(), checkpoint_dir, suffix))
+            writer.save(directory, number, self._store.engine, self._settings(), self._state())
+
+    def _load(self, directory: Location | Folder, suffix: int | str) -> None:
+        saved = open_of_kind(directory, suffix, _KIND)
+        saved.require_settings(self._settings())
+        store = self._store
+        overlaps = store.empty_overlaps()
+        with reading(saved.manifest_path):
+            for name, pool in private_values(overlaps).items():
+                slots, values = saved.state["private"][name]
+                pool.replace(slots, values, np.ones(len(slots), np.bool_))
+            added = saved.state["counts"][0]
+            start = whole_number("episode_start", saved.state["episode_start"], 0, added)
+
+        def finish() -> None:
+            store.restore(start, overlaps)
+            self._restore(saved.state)
+
+        with store.engine.lock:
+            checked = CheckedLoad(saved, store.engine, strict=True)
+            _then(lambda: checked.apply(finish), self._reset_if_empty)
 
     def _settings(self) -> dict[str, Any]:
-        return {"size": self._store.size, "prioritized": False, **self._layout.settings()}
+        """What a checkpoint must agree on."""
+        own = {"kind": _KIND, "size": self._store.size, "prioritized": False}
+        return own | self._layout.settings()
 
     def _state(self) -> dict[str, Any]:
-        return {"episode_start": self._episode_start}
+        """What a checkpoint holds beside the engine."""
+        store = self._store
+        private = {name: pool.snapshot() for name, pool in private_values(store.overlaps).items()}
+        return {
+            "released": store.released,
+            "private": private,
+            "episode_start": store.episode_start,
+        }
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        self._episode_start = state["episode_start"]
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        """Takes back what a subclass adds to `_state`. An empty state is that of a new buffer."""
+
+    def _reset_if_empty(self) -> None:
+        """Follows whatever may have emptied the engine, as an interrupted load does."""
+        if not self._store.added:
+            self._store.restore(0, self._store.empty_overlaps())
+            self._restore({})
+
+    def _freeze(self, folder: Folder) -> None:
+        self._save(folder, 0)
+
+    def _thaw(self, arguments: dict[str, Any], folder: Folder) -> None:
+        ReplayBuffer.__init__(self, **arguments)
+        self._load(folder, 0)
 
     def close(self) -> None:
         """Frees the files of disk storage, and the arrays that are kept for reuse."""
@@ -216,6 +276,16 @@ class ReplayBuffer:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _then(change: Callable[[], None], follow_up: Callable[[], None]) -> None:
+    """Calls both. Unlike `finally`, this also repeats a `follow_up` that is itself interrupted."""
+    try:
+        change()
+        follow_up()
+    except BaseException:
+        follow_up()
+        raise
 
 
 def _check_retired(keywords: Mapping[str, Any]) -> None:

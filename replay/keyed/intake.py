@@ -10,7 +10,7 @@ import numpy as np
 from replay.core.fields import Check, Field, checker, convert, number_checker
 
 
-class Intake:
+class KeyedIntake:
     """Each value is reshaped to `(-1, *shape)`, so a call holds one step or many."""
 
     def __init__(self, fields: Mapping[str, Field]) -> None:

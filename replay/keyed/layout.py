@@ -15,7 +15,7 @@ GIVEN_DISCOUNT = "$discount$"
 _SPEC_KEYS = {"shape", "dtype", "add_shape"}  # cpprb writes the last into its caller's dict.
 
 
-class Layout:
+class KeyedLayout:
     """`fields` are what `add` takes and a batch holds; `columns` are what the ring stores."""
 
     def __init__(
@@ -108,6 +108,23 @@ class Layout:
             elements.append(Element(GIVEN_DISCOUNT, GIVEN_DISCOUNT))
         sums = tuple((key_of(name), name) for name in summed)
         return Recipe(tuple(elements), sums, bare=True)
+
+    def arguments(self) -> dict[str, Any]:
+        """The buffer's arguments that give this layout, as plain values."""
+        fields = self.fields.values()
+        nstep = {
+            "size": self.horizon,
+            "gamma": self.gamma,
+            "rew": self.summed,
+            "next": self.from_last_step,
+            "discount": self.discount_key,
+        }
+        return {
+            "env_dict": {name: {"shape": shape, "dtype": dtype} for name, shape, dtype in fields},
+            "next_of": list(self.next_of.values()),
+            "stack_compress": self.sliding,
+            "Nstep": nstep if self.is_nstep else None,
+        }
 
     def settings(self) -> dict[str, Any]:
         """What a checkpoint must agree on, as JSON values."""

@@ -8,6 +8,8 @@ import numpy as np
 from replay.core.priorities import Priorities
 from replay.core.samplers import PrioritizedSampler, Rule, accept_all
 from replay.keyed.buffer import Arrays, ReplayBuffer, largest
+from replay.util.folders import Folder
+from replay.util.interrupts import see_through
 
 _ANY_SLOT = Rule(accept_all)
 
@@ -19,6 +21,11 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     are skipped. The other keywords are `ReplayBuffer`'s.
     """
 
+    _OWN = ReplayBuffer._OWN | {
+        *("_eps", "_check_for_update", "_priorities", "_sampler"),
+        *("_waiting", "_largest", "_released_at_sample"),
+    }
+
     def __init__(
         self,
         size: int | float,
@@ -29,41 +36,67 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         check_for_update: bool = False,
         **options: Any,
     ) -> None:
-        self._eps = Priorities(1, alpha).check(eps)
+        eps = Priorities(1, alpha).check(eps)
         super().__init__(size, env_dict, **options)
         if taken := {"priorities", "weights", "indexes"} & {
             *self._layout.fields,
             self._layout.discount_key,
         }:
             raise ValueError(f"A prioritized buffer uses the name {taken.pop()!r} itself.")
-        self._check_for_update = check_for_update
-        # By users' slot, with eps added. A step that waits for its window has none yet.
+        self._eps = eps
+        self._check_for_update = bool(check_for_update)
+        # By users' slot, with eps added. Call `_catch_up` before using them or `_largest`.
         self._priorities = Priorities(self._store.size, alpha)
-        self._sampler = PrioritizedSampler(self._priorities, self._store.engine.randomness)
-        self._waiting: list[float] = []
-        self._largest, self._released_at_sample = 1.0, 0
+        self._sampler = PrioritizedSampler(self._priorities, self._randomness)
+        self._largest = 1.0
+        # A position, and the priorities of the rows from there on, which have no slot's yet.
+        self._waiting: tuple[int, list[float]] = 0, []
+        self._released_at_sample = 0
+        self._arguments |= {"alpha": self._priorities.alpha, "eps": eps}
+        self._arguments["check_for_update"] = self._check_for_update
 
     def add(self, *, priorities: Any = None, **fields: Any) -> int | None:
         """Stores one step or many. Without `priorities` they get the largest one seen so far."""
         store = self._store
         row = self._intake.one_row(fields)
         rows = self._intake.rows(fields) if row is None else None
-        count = 1 if rows is None else rows[1]
         with store.engine.lock:
-            values = (
-                [self._largest] * count
-                if priorities is None
-                else self._checked(priorities, count).tolist()
-            )
-            before = store.released
+            before = self._announce(priorities, 1 if rows is None else rows[1])
             if rows is None:
                 store.add_row(row or [])
             else:
                 store.add_rows(*rows)
-            self._waiting += values
-            self._largest = max(self._largest, max(values, default=0.0))
-            self._release(before)
             return before % store.size if store.released > before else None
+
+    def _announce(self, priorities: Any, count: int) -> int:
+        """Notes the priorities of rows that are about to be added, and returns `released`."""
+        self._catch_up()
+        released, waiting = self._waiting
+        if priorities is None:
+            self._waiting = released, waiting + [self._largest] * count
+        else:
+            self._waiting = released, waiting + self._checked(priorities, count).tolist()
+        return released
+
+    def _catch_up(self) -> None:
+        """Sets the priorities of the rows that have been released, and drops any without a row.
+
+        So an add is done in the one step that stores its rows. Repeating this does no harm.
+        """
+        first, values = self._waiting
+        if not values:
+            return
+        store = self._store
+        values = values[: store.added - first]
+        count = store.released - first
+        if count == 1:
+            self._priorities.set(first % store.size, values[0] + self._eps)
+        elif count:
+            slots = np.arange(first, first + count) % store.size
+            self._priorities.set_many(slots, np.array(values[:count]) + self._eps)
+        if values and max(values) > self._largest:
+            self._largest = max(values)
+        self._waiting = first + count, values[count:]
 
     def _checked(self, priorities: Any, count: int) -> np.ndarray:
         values = np.asarray(priorities).reshape(-1)
@@ -71,26 +104,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             raise ValueError(f"There are {len(values)} priorities for {count} rows.")
         return self._priorities.check_many(values, values.shape)
 
-    def _release(self, before: int) -> None:
-        """Gives the rows that have been released since `before` their priorities."""
-        count, size = self._store.released - before, self._store.size
-        if count == 1:
-            self._priorities.set(before % size, self._waiting[0] + self._eps)
-        elif count:
-            slots = np.arange(before, before + count) % size
-            self._priorities.set_many(slots, np.array(self._waiting[:count]) + self._eps)
-        del self._waiting[:count]
-
-    def on_episode_end(self) -> None:
-        with self._store.engine.lock:
-            before = self._store.released
-            super().on_episode_end()
-            self._release(before)
-
     def _append_transitions(self, rows: Arrays, count: int, discounts: np.ndarray) -> None:
+        self._announce(None, count)
         super()._append_transitions(rows, count, discounts)
-        self._waiting += [self._largest] * count
-        self._release(self._store.released - count)
 
     def sample(self, batch_size: int, beta: float = 0.4) -> Arrays:
         """The fields, `indexes`, and `weights`: `(q_min / q) ** beta` for the buffer's q_min."""
@@ -101,12 +117,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         store = self._store
         with store.engine.lock:
             count = self._sample_size(batch_size)
+            self._catch_up()
             indexes = self._sampler.draw(count, _ANY_SLOT)
             if len(indexes) < count:
                 raise ValueError("Cannot sample: every priority is zero, and so is eps.")
-            self._released_at_sample = store.released
             batch = store.read(store.slots_in_use(indexes))
             batch["weights"] = self._priorities.weights(indexes, beta)
+            self._released_at_sample = store.released
         batch["indexes"] = indexes.view(np.uint64)
         return batch
 
@@ -114,7 +131,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """Sets raw priorities by slot. If any is negative or not finite, none is applied."""
         if priorities is None:
             raise TypeError("update_priorities needs priorities, got None.")
-        slots, store = self._indexes(indexes), self._store
+        store = self._store
+        slots = self._indexes(indexes)
         values = self._checked(priorities, len(slots))
         with store.engine.lock:
             if store.released < store.size and slots.max(initial=-1) >= store.released:
@@ -123,20 +141,22 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 )
             if self._check_for_update:
                 unchanged = store.positions(slots) < self._released_at_sample
-                slots, values = slots[unchanged], values[unchanged]
-            self._priorities.set_many(slots, values + self._eps)
-            if len(values):
+                slots = slots[unchanged]
+                values = values[unchanged]
+            self._catch_up()
+
+            def change() -> None:
+                self._priorities.set_many(slots, values + self._eps)
                 self._largest = max(self._largest, largest(values))
+
+            if len(values):
+                see_through(change)
 
     def get_max_priority(self) -> float:
         """The largest raw priority so far, and at least 1."""
-        return self._largest
-
-    def clear(self) -> None:
         with self._store.engine.lock:
-            super().clear()
-            empty = {"priorities": np.empty(0), "waiting": (), "episode_start": 0}
-            self._restore(empty | {"largest": 1.0, "released_at_sample": 0})
+            self._catch_up()
+            return self._largest
 
     @property
     def nbytes(self) -> int:
@@ -146,17 +166,20 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return super()._settings() | {"prioritized": True, "eps": self._eps}
 
     def _state(self) -> dict[str, Any]:
+        self._catch_up()
         return super()._state() | {
             "priorities": self._priorities.raw[: self.get_stored_size()],
-            "waiting": self._waiting,
+            "waiting": self._waiting[1],
             "largest": self._largest,
             "released_at_sample": self._released_at_sample,
         }
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
-        self._priorities.raw[:] = 0
-        self._priorities.raw[: len(state["priorities"])] = state["priorities"]
-        self._priorities.rebuild()
-        self._waiting, self._largest = list(state["waiting"]), state["largest"]
-        self._released_at_sample = state["released_at_sample"]
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._priorities.replace(state.get("priorities", np.empty(0)))
+        self._waiting = self._store.released, list(state.get("waiting", ()))
+        self._largest = state.get("largest", 1.0)
+        self._released_at_sample = state.get("released_at_sample", 0)
+
+    def _thaw(self, arguments: dict[str, Any], folder: Folder) -> None:
+        PrioritizedReplayBuffer.__init__(self, **arguments)
+        self._load(folder, 0)

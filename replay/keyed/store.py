@@ -2,10 +2,10 @@
 
 The ring is longer than the buffer: it also holds the steps that wait for their n-step window,
 and the slices that the oldest stacks begin with. Users' slot i is the newest *released* row whose
-position is i modulo the buffer's size.
+position is i modulo the buffer's size. A row is released once it need not wait for its window.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,24 +19,28 @@ from replay.core.overlap import Overlap, PrivateValues
 from replay.core.randomness import Randomness
 from replay.core.recipes import FIRST, Recipe
 from replay.core.samplers import Rule, accept_all
-from replay.keyed.layout import GIVEN_DISCOUNT, Layout, key_of
+from replay.keyed.layout import GIVEN_DISCOUNT, KeyedLayout, key_of
+from replay.util.interrupts import see_through
 
 _BYTES_AT_ONCE = 1 << 24
 _STOP = STEP | TERMINAL
 
 
-def ring_capacity(layout: Layout, size: int) -> int:
+def ring_capacity(layout: KeyedLayout, size: int) -> int:
+    """The rows that a buffer of `size` steps needs."""
     return size + layout.horizon - 1 + layout.depth - 1
 
 
-class Store:
+class KeyedStore:
     """Callers hold `engine.lock`. The TERMINAL flag means only that windows stop at a row."""
 
     def __init__(
-        self, layout: Layout, size: int, columns: dict[str, Column], randomness: Randomness
+        self, layout: KeyedLayout, size: int, columns: dict[str, Column], randomness: Randomness
     ) -> None:
-        self._layout, self.size, self._most_waiting = layout, size, layout.horizon - 1
-        self.added = self.released = 0
+        self.size = size
+        self.episode_start = 0  # The position after the latest `end_episode`.
+        self._layout = layout
+        self._most_waiting = layout.horizon - 1
         window: dict[str, Any] = {
             "stack_size": layout.depth,
             "horizon": layout.horizon,
@@ -44,6 +48,7 @@ class Store:
         }
         capacity = ring_capacity(layout, size)
         self.engine = Engine(layout.columns, capacity, randomness, columns=columns, **window)
+        self._counts = self.engine.ring.counts.data  # A memoryview is the quickest to read.
         self._keys = [(name, key_of(name)) for name in layout.fields]
         self._done = list(layout.fields).index("done") if layout.has_done else None
         gathered = {element.name for element in layout.recipe.elements}
@@ -51,11 +56,32 @@ class Store:
         self._one_step_on = Recipe(
             tuple(layout.element(name, FIRST) for name in self._own_nexts), ()
         )
-        self.overlaps = self.empty_overlaps()
-        self._as_given = not (self.overlaps or layout.discount_key)
+        self._overlaps = self.empty_overlaps()
+        self._as_given = not (self._overlaps or layout.discount_key)
+        # While rows are being added: their position, and the call that tells the overlaps of them.
+        self._unnoted: tuple[int, Callable[[], None]] | None = None
+
+    @property
+    def added(self) -> int:
+        """How many steps have been added."""
+        return self._counts[0]
+
+    @property
+    def released(self) -> int:
+        """How many of those are not waiting. It is derived, so no interrupt can leave it behind."""
+        with_whole_window = self._counts[0] - self._most_waiting
+        return with_whole_window if with_whole_window > self.episode_start else self.episode_start
+
+    @property
+    def overlaps(self) -> dict[str, Overlap]:
+        """By field. They know of every row, even if a fork has cut another thread's add short."""
+        self._catch_up()
+        return self._overlaps
 
     def empty_overlaps(self) -> dict[str, Overlap]:
-        layout, with_next = self._layout, self._layout.next_of.values()
+        """An overlap for each field that is compressed, or has a `next_of` field."""
+        layout = self._layout
+        with_next = layout.next_of.values()
         return {
             name: Overlap(
                 self.engine, layout.fields[name], name in layout.sliding, name in with_next
@@ -64,24 +90,24 @@ class Store:
             if name in layout.sliding or name in with_next
         }
 
-    def add_row(self, values: list[Any]) -> None:
-        done = self._done is not None and np.count_nonzero(values[self._done])
-        if self._as_given:
-            self.engine.add(0, values, _STOP if done else STEP)
-        else:
-            self._add_derived_row(values, _STOP if done else STEP)
-        self.added += 1
-        if self.added - self._most_waiting > self.released:
-            self.released += 1
+    def restore(self, episode_start: int, overlaps: dict[str, Overlap]) -> None:
+        """Replaces all that is kept beside the engine."""
+        self._unnoted = None
+        self._overlaps = overlaps
+        self.episode_start = episode_start
 
-    def _add_derived_row(self, values: list[Any], flags: int) -> None:
+    def add_row(self, values: list[Any]) -> None:
+        """Appends one step, whose checked values are in field order."""
+        done = self._done is not None and np.count_nonzero(values[self._done])
+        flags = _STOP if done else STEP
+        if self._as_given:
+            self.engine.add(0, values, flags)
+            return
         fields = self._layout.fields
         row = dict(zip(fields, values, strict=True))
-        for name in self.overlaps:
+        for name in self._overlaps:
             row[name] = np.asarray(row[name], fields[name].dtype).reshape(fields[name].shape)
-        self.engine.add(0, self._columns(row, -1.0), flags)
-        for name, overlap in self.overlaps.items():
-            overlap.note_row(self.added, row[name], row.get(f"next_{name}"))
+        self._append(self.engine.add, self._columns(row, -1.0), flags, Overlap.note_row, row)
 
     def add_rows(
         self, rows: Mapping[str, np.ndarray], count: int, discounts: np.ndarray | None = None
@@ -94,16 +120,42 @@ class Store:
         row_bytes = sum(field.nbytes for field in layout.fields.values())
         step = max(1, min(self.size, _BYTES_AT_ONCE // max(1, row_bytes)))
         for start in range(0, count, step):
-            part, position = slice(start, start + step), self.added
+            part = slice(start, start + step)
             block = {name: values[part] for name, values in rows.items()}
-            self.engine.add_run(
-                0, self._columns(block, -1.0 if discounts is None else discounts[part]), flags[part]
-            )
-            for name, overlap in self.overlaps.items():
-                overlap.note_rows(position, block[name], block.get(f"next_{name}"))
-            self.added += len(flags[part])
-        waiting = self._most_waiting if discounts is None else 0
-        self.released = max(self.released, self.added - waiting)
+            columns = self._columns(block, -1.0 if discounts is None else discounts[part])
+            self._append(self.engine.add_run, columns, flags[part], Overlap.note_rows, block)
+
+    def _append(
+        self,
+        add: Callable[..., None],
+        columns: list[Any],
+        flags: Any,
+        note: Callable[..., None],
+        values: Mapping[str, Any],
+    ) -> None:
+        """Calls the engine's `add`, and then `note` on each overlap: both, or neither."""
+        overlaps = self.overlaps
+        position = self._counts[0]
+
+        def note_all() -> None:
+            for name, overlap in overlaps.items():
+                note(overlap, position, values[name], values.get(f"next_{name}"))
+
+        try:
+            self._unnoted = position, note_all
+            add(0, columns, flags)
+            note_all()
+            self._unnoted = None
+        except BaseException:
+            self._catch_up()  # Now, since the caller may go on to change its arrays.
+            raise
+
+    def _catch_up(self) -> None:
+        if self._unnoted is not None:
+            position, note_all = self._unnoted
+            if self.added > position:
+                note_all()
+            self._unnoted = None
 
     def _columns(self, values: Mapping[str, Any], discount: Any) -> list[Any]:
         layout = self._layout
@@ -111,18 +163,21 @@ class Store:
         return [*columns, discount] if layout.discount_key else columns
 
     def end_episode(self) -> None:
-        self.engine.episodes.terminate(0)
-        self.released = self.added
+        """Stops every window at the newest row, which releases all."""
 
-    def clear(self) -> None:
-        self.engine.clear()
-        self.added, self.released, self.overlaps = 0, 0, self.empty_overlaps()
+        def change() -> None:
+            self.engine.episodes.terminate(0)
+            self.episode_start = self.added
+
+        see_through(change)
 
     def positions(self, indexes: np.ndarray) -> np.ndarray:
         """The position of the row in each of the users' slots; negative if there is none."""
-        return self.released - 1 - (self.released - 1 - indexes) % self.size
+        newest = self.released - 1
+        return newest - (newest - indexes) % self.size
 
     def ring_slots(self, indexes: np.ndarray) -> np.ndarray:
+        """Where the ring holds the rows of the users' slots, or `NO_ROW`."""
         positions = self.positions(indexes)
         return np.where(positions < 0, NO_ROW, positions % self.engine.ring.capacity)
 
@@ -133,17 +188,19 @@ class Store:
     def draw(self, count: int) -> np.ndarray:
         """Ring slots, uniformly from the rows that users can see."""
         added = self.added
-        waiting = added - self.released
-        expired = min(added, self.engine.ring.capacity) - waiting - min(self.released, self.size)
+        released = self.released
+        waiting = added - released
+        expired = min(added, self.engine.ring.capacity) - waiting - min(released, self.size)
         return self.engine.sampler.draw(count, Rule(accept_all, (expired, waiting)))
 
     def read(self, slots: np.ndarray) -> dict[str, np.ndarray]:
+        """The batch that starts at these ring slots."""
         layout = self._layout
         if not len(slots):
             return {name: array[:0].copy() for name, array in self.read(np.array([NO_ROW])).items()}
         batch = self.engine.planner(layout.recipe, slots.shape).plan(slots, literal=True)
         arrays = batch.fill()
-        if self.overlaps:
+        if self._overlaps:
             self._complete(batch, slots)
         result = {name: arrays[key] for name, key in self._keys}
         if layout.discount_key:
@@ -153,7 +210,11 @@ class Store:
         return result
 
     def _complete(self, batch: Batch, slots: np.ndarray) -> None:
-        layout, arrays, capacity = self._layout, batch.arrays, self.engine.ring.capacity
+        """Puts in the values that differ from what the ring's neighbouring rows imply."""
+        layout = self._layout
+        arrays = batch.arrays
+        capacity = self.engine.ring.capacity
+        overlaps = self.overlaps
 
         def shifted(by: Any) -> np.ndarray:
             return np.where(slots < 0, NO_ROW, (slots + by) % capacity)
@@ -162,12 +223,12 @@ class Store:
         if self._own_nexts:
             planner = self.engine.planner(self._one_step_on, slots.shape)
             arrays |= planner.plan(shifted(1), literal=True).fill()
-        for name, overlap in self.overlaps.items():
+        for name, overlap in overlaps.items():
             overlap.patch(arrays[key_of(name)], last if layout.is_from_last_step(name) else slots)
         for name, source in layout.next_of.items():
             own = name in self._own_nexts
             before, after = (slots, shifted(1)) if own else (last, batch.located.grids[1, :, -1])
-            self.overlaps[source].patch_next(arrays[key_of(name)], before, after)
+            overlaps[source].patch_next(arrays[key_of(name)], before, after)
 
 
 def private_values(overlaps: Mapping[str, Overlap]) -> dict[str, PrivateValues]:

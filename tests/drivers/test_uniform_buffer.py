@@ -12,6 +12,7 @@ from scipy import stats
 
 from replay import drivers
 from tests.drivers.mocks import CYCLE, Counter, TFAlternating, assert_same, plain, play, row_spec
+from tests.helpers import stored_as
 
 NUMBER = drivers.ArraySpec((), np.int32)
 
@@ -93,7 +94,7 @@ def test_nested_rows_keep_their_dtypes_in_any_storage(storage, tmp_path):
     frames = np.random.default_rng(0).integers(0, 2, (2, 5, 48, 48), np.uint8)
     rows = {"frame": frames, "rest": [frames[..., 0, 0] > 0, ()]}
     spec = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape[2:], x.dtype), rows)
-    options = {"storage": storage, "storage_dir": tmp_path}
+    options = stored_as(storage, tmp_path)
     with drivers.TFUniformReplayBuffer(spec, 2, 4, **options) as buffer:
         for step in range(5):
             buffer.add_batch(tf.nest.map_structure(lambda x, step=step: x[:, step], rows))

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replay import keyed
-from tests.helpers import assert_same
+from tests.helpers import assert_same, stored_as
 from tests.model import Model
 
 MOVES = st.lists(st.tuples(st.integers(1, 9), st.integers(0, 11)), min_size=3, max_size=25)
@@ -70,7 +70,11 @@ def test_a_keyed_buffer_holds_what_the_model_holds(size, depth, horizon, options
 
         def build(seed):
             return keyed.create_buffer(
-                size, fields, Nstep=nstep, seed=seed, storage_dir=directory, **options
+                size,
+                fields,
+                Nstep=nstep,
+                seed=seed,
+                **options | stored_as(options.get("storage", "memory"), directory),
             )
 
         buffer = build(0)

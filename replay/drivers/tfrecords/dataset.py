@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from replay.drivers.bridge import tensorflow, untraced
-from replay.drivers.layout import Layout
+from replay.drivers.layout import RecordLayout
 from replay.drivers.tfrecords import examples, framing, spec_file
 from replay.drivers.time_steps import FIRST
 from replay.drivers.trajectories import Trajectory
@@ -124,13 +124,13 @@ def _reason(error: Exception) -> str:
     return str(error).rpartition("\n\t [[")[0].strip().rpartition("\n")[2] or str(error)
 
 
-def _layout_of(spec: Any) -> Layout:
-    layout = Layout(without_lists(spec))
+def _layout_of(spec: Any) -> RecordLayout:
+    layout = RecordLayout(without_lists(spec))
     examples.require_supported(layout.fields)
     return layout
 
 
-def _shared_layout(paths: list[str]) -> Layout:
+def _shared_layout(paths: list[str]) -> RecordLayout:
     layouts = []
     for path in (path + spec_file.SUFFIX for path in paths):
         try:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from replay.drivers.bridge import on_host, tensorflow, untraced
-from replay.drivers.layout import Layout
+from replay.drivers.layout import RecordLayout
 from replay.drivers.tfrecords import examples, spec_file
 from replay.drivers.time_steps import FIRST, LAST
 from replay.util.checks import whole_number
@@ -35,7 +35,7 @@ class TFRecordObserver:
         image_quality: int = 95,
     ) -> None:
         self.output_path = path = path_or_url(output_path)
-        self._layout, self._py_mode = Layout(tensor_data_spec), py_mode
+        self._layout, self._py_mode = RecordLayout(tensor_data_spec), py_mode
         examples.require_supported(self._layout.fields)
         quality = whole_number("image_quality", image_quality, 0, 100)
         self._quality = quality if compress_image else None
