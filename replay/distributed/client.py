@@ -3,8 +3,8 @@
 import contextlib
 import math
 import os
-import threading
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -19,13 +19,15 @@ from replay.compat import arguments
 from replay.compat.intake import of_lane
 from replay.compat.persistence import stale_suffix
 from replay.core.randomness import make_generator
+from replay.core.storage import make_columns
 from replay.distributed import drawing, saving
-from replay.distributed.cluster import connect
+from replay.distributed.cluster import connect, require_process
 from replay.distributed.fleet import Fleet
-from replay.distributed.layout import Layout
+from replay.distributed.layout import ShardMap
 from replay.distributed.limiter import RateLimiter
 from replay.distributed.priorities import Prioritizing
 from replay.distributed.writer import Writer
+from replay.util import forks
 from replay.util.checks import not_negative, optional_whole_number, whole_number
 from replay.util.folders import Location
 
@@ -94,6 +96,13 @@ class ShardedReplayBuffer(Prioritizing, Source):
         options = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
         if not prioritized:
             del options["alpha"], options["beta"]
+            if (alpha, beta) != (1.0, 0.5):
+                warnings.warn(
+                    "alpha and beta have no effect without prioritized=True.", stacklevel=2
+                )
+        if storage != "disk" or storage_dir is None:  # A folder is checked on the shards' nodes.
+            make_columns([], 1, 1, storage, storage_dir)  # Refuses bad options now, or warns.
+            storage_dir = None
         self._generator = make_generator(optional_whole_number("seed", seed, 0))
         options["seed"] = int(self._generator.integers(2**31))
         options["storage_dir"] = storage_dir and saving.absolute(storage_dir)
@@ -106,21 +115,40 @@ class ShardedReplayBuffer(Prioritizing, Source):
         if not isinstance(limiter := limiter or RateLimiter(), RateLimiter):
             raise ValueError(f"limiter must be a RateLimiter, got {limiter!r}.")
         stream_capacity = whole_number("replay_capacity", replay_capacity) // writers
-        self._layout = Layout(shards, writers, stream_capacity, bool(prioritized), options)
-        self._template = self._layout.template()
-        self._retention = self._template._checkpoint_duration, self._template._keep_every
+        layout = ShardMap(shards, writers, stream_capacity, bool(prioritized), options)
+        self._built_with = given = layout.arguments()
+        # Writers and shards get checked options, so that they do not warn of them again.
+        options.update({name: given[name] for name in options})
+        self._layout = layout
+        self._intake = layout.intake()
+        self._priority_checks = layout.priority_checks()
+        self._schema = layout.schema()
+        self._schema.warn_of_hidden_names()
+        if stream_capacity < self._schema.stack_size + given["update_horizon"]:
+            raise ValueError(
+                "There is not enough capacity to cover update_horizon and stack_size: each of the "
+                f"{writers} writers has {stream_capacity} rows."
+            )
+        self._retention = given["checkpoint_duration"], given["keep_every"]
         self._timeout = None if timeout is None else not_negative("timeout", timeout)
         self._max_staleness = not_negative("max_staleness", max_staleness)
-        self._batch_size = self._template._batch_size
+        self._batch_size = given["batch_size"]
         self._areas = Areas()
-        self.beta = beta
+        self._beta = not_negative("beta", beta)
+        self._process = os.getpid()
         # Guards the fleet and the own writers. It is not held while the limiter is waited for.
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         self._own_writers: dict[int, Writer] = {}
         self._closed = False
         with connect(address) as connection:
             self._fleet = Fleet(self._layout, limiter, actor_options or {})
             self._connection = connection.pop_all()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        setting = name.removeprefix("_")
+        if setting in ("gamma", "update_horizon", "stack_size") and "_built_with" in vars(self):
+            arguments.warn_if_changed(name, value, self._built_with[setting])
 
     # Writing.
 
@@ -143,10 +171,10 @@ class ShardedReplayBuffer(Prioritizing, Source):
         streams = range(self.num_streams) if streams is None else list(streams)
         if len(set(streams)) < len(streams):
             raise ValueError(f"streams must list different numbers, got {streams}.")
-        args = args if priority is None else (*args, priority)
+        args = args if priority is None else self._intake.with_priority(args, priority)
         with self._lock:
             writers = [self._own_writer(stream) for stream in streams]
-            self._template._row_intake().rows(args, episode_end, len(writers))
+            self._intake.rows(args, episode_end, len(writers))
             for lane, writer in enumerate(writers):
                 ends = bool(of_lane(episode_end, lane))
                 writer.add(*(of_lane(arg, lane) for arg in args), episode_end=ends)
@@ -164,8 +192,9 @@ class ShardedReplayBuffer(Prioritizing, Source):
     def _own_writer(self, stream: int) -> Writer:
         self._open_fleet()
         if stream not in self._own_writers:
-            self._own_writers[stream] = self._new_writer(stream, _BLOCK_SIZE, self._timeout, False)
-            self._own_writers[stream]._while_waiting = self._fleet.exchange
+            writer = self._new_writer(stream, _BLOCK_SIZE, self._timeout, False)
+            writer._while_waiting = self._fleet.exchange
+            self._own_writers[stream] = writer
         return self._own_writers[stream]
 
     # Sampling.
@@ -185,13 +214,16 @@ class ShardedReplayBuffer(Prioritizing, Source):
         return tuple(self._draw(request).values())
 
     def get_transition_elements(self, batch_size: int | None = None) -> list[ReplayElement]:
-        return self._template.get_transition_elements(batch_size)
+        """What `sample_transition_batch` returns, in order."""
+        count = self._count(batch_size)
+        return self._schema.tuple_elements(count, self._schema.extras, self._layout.prioritized)
 
     def _can_plan(self) -> bool:
         return False
 
     def _batch_specs(self, request: Request) -> dict[str, Any]:
-        return self._template._batch_specs(request)
+        index = np.dtype(np.int32 if self._layout.first_slots()[-1] < 2**31 else np.int64)
+        return self._schema.batch_specs(request.args, self._layout.prioritized, index)
 
     def _draw(self, request: Request) -> dict[str, Any]:
         deadline = time.monotonic() + (math.inf if self._timeout is None else self._timeout)
@@ -262,14 +294,14 @@ class ShardedReplayBuffer(Prioritizing, Source):
     def load(self, checkpoint_dir: Location, suffix: int | str, *, strict: bool = False) -> None:
         """Replaces the content of every shard. Open episodes are closed, and old keys expire."""
         with self._flushed() as fleet:
-            self.beta = saving.load(fleet, self._layout, checkpoint_dir, suffix, strict)
+            self._beta = saving.load(fleet, self._layout, checkpoint_dir, suffix, strict)
             self._own_writers.clear()
         self._areas.restore()
 
     def close(self) -> None:
         """Ends the shards, and any local Ray that nothing else has asked for."""
         with self._lock:
-            if not self._closed:
+            if not self._closed and os.getpid() == self._process:  # A fork leaves them be.
                 self._closed = True
                 with self._connection:
                     self._fleet.close()
@@ -284,6 +316,7 @@ class ShardedReplayBuffer(Prioritizing, Source):
         raise TypeError("A ShardedReplayBuffer stays with its learner. Send a writer() instead.")
 
     def _open_fleet(self) -> Fleet:
+        require_process(self._process)
         if self._closed:
             raise RuntimeError("This buffer is closed.")
         return self._fleet

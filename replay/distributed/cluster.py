@@ -152,3 +152,12 @@ def _keeping_the_sigterm_handler() -> Iterator[None]:
     finally:
         if handler is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, handler)
+
+
+def require_process(owner: int) -> None:
+    """Raises in a fork of the process `owner`, where a call to Ray would hang."""
+    if os.getpid() != owner:
+        raise RuntimeError(
+            "Ray's connection does not survive a fork, so a forked child cannot use a sharded "
+            "buffer or its writers. Give a writer() to a Ray task or actor instead."
+        )

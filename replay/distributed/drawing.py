@@ -8,7 +8,7 @@ from replay.buffer.source import Request
 from replay.core.outputs import aligned_empty
 from replay.core.sum_tree import Tree
 from replay.distributed.fleet import Fleet
-from replay.distributed.layout import Layout
+from replay.distributed.layout import ShardMap
 from replay.util import nest
 
 
@@ -20,7 +20,7 @@ def split(masses: np.ndarray, fractions: np.ndarray) -> np.ndarray:
 
 
 def draw(
-    fleet: Fleet, layout: Layout, request: Request, generator: np.random.Generator, beta: float
+    fleet: Fleet, layout: ShardMap, request: Request, generator: np.random.Generator, beta: float
 ) -> dict[str, Any] | None:
     """A batch by name. None if a shard failed to give its part, which spoils the proportions."""
     count, *length = request.args

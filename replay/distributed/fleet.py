@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from replay.distributed.cluster import import_ray, result_of
-from replay.distributed.layout import Layout
+from replay.distributed.layout import ShardMap
 from replay.distributed.limiter import RateLimiter, share_out
-from replay.distributed.shard import Order, Shard, Source, Status
+from replay.distributed.shard import Order, SavedPart, Shard, Status
 from replay.distributed.streams import Position
 
 PATIENCE = 5.0  # Seconds after which the learner goes on without a shard that is silent.
@@ -30,7 +30,7 @@ class Link:
     status: Status
     granted: float = 0.0
     updates: list[tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=list)
-    sources: list[Source] = dataclasses.field(default_factory=list)  # Newest first.
+    sources: list[SavedPart] = dataclasses.field(default_factory=list)  # Newest first.
     opening: Any = None  # While the shard is away, the call that brings it back.
 
 
@@ -38,7 +38,7 @@ class Fleet:
     """Starts the shards, and keeps the limiter's books. The caller keeps other threads out."""
 
     def __init__(
-        self, layout: Layout, limiter: RateLimiter, actor_options: Mapping[str, Any]
+        self, layout: ShardMap, limiter: RateLimiter, actor_options: Mapping[str, Any]
     ) -> None:
         self._layout, self.limiter, self._ray = layout, limiter, import_ray()
         self.samples, self.lost_rows, self.dropped_updates = 0.0, 0, 0

@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from replay.buffer.schema import Stacking
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
+from replay.compat import arguments
+from replay.compat.elements import RowSchema
+from replay.compat.intake import RowIntake
+from replay.core.priorities import Priorities
 from replay.prioritized_replay_buffer import OutOfGraphPrioritizedReplayBuffer
-from replay.util import nest
 
 _ROW_BITS = 43  # The other 20 bits of a key count the times that its shard was restored.
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ShardMap:
     """Writer w is stream `w // num_shards` of shard `w % num_shards`."""
 
     num_shards: int
@@ -28,6 +32,7 @@ class Layout:
         return writer % self.num_shards, writer // self.num_shards
 
     def streams(self, shard: int) -> int:
+        """How many writers a shard has."""
         return len(range(shard, self.num_writers, self.num_shards))
 
     def first_slots(self) -> np.ndarray:
@@ -45,28 +50,46 @@ class Layout:
 
     def buffer(self, shard: int) -> Any:
         """The buffer of one shard. The client decides which checkpoints go."""
-        streams, seed, folder = (
-            self.streams(shard),
-            self.options["seed"],
-            self.options["storage_dir"],
-        )
+        streams = self.streams(shard)
+        folder = self.options["storage_dir"]
         return self._build(
             replay_capacity=streams * self.stream_capacity,
             num_streams=streams,
-            seed=int(np.random.SeedSequence([seed, shard]).generate_state(1)[0]),
+            seed=int(np.random.SeedSequence([self.options["seed"], shard]).generate_state(1)[0]),
             storage_dir=folder and os.path.join(folder, f"shard{shard}"),
             checkpoint_duration=None,
         )
 
-    def template(self) -> Any:
-        """A buffer of the fewest rows, which checks values and knows the shapes of batches."""
-        stacks = [size for _, size in nest.paths(self.options["stack_size"])]
-        rows = min(self.stream_capacity, max(stacks, default=1) + self.options["update_horizon"])
-        on_disk = self.options["storage"] == "disk" and self.options["storage_dir"] is not None
-        return self._build(
-            replay_capacity=rows, **({"storage": "memory", "storage_dir": None} if on_disk else {})
-        )
+    def smallest_buffer(self) -> Any:
+        """A buffer in memory that runs the same kernels as a shard's."""
+        rows = self.schema().stack_size + self.options["update_horizon"]
+        storage = "memory" if self.options["storage"] == "disk" else self.options["storage"]
+        return self._build(replay_capacity=rows, storage=storage, storage_dir=None)
+
+    def arguments(self) -> dict[str, Any]:
+        """Every argument of a buffer with one stream, checked."""
+        given = self.options | {"replay_capacity": self.stream_capacity}
+        return arguments.checked(arguments.with_defaults(self._class(), given))
+
+    def schema(self) -> RowSchema:
+        """What the rows and the batches hold."""
+        given = self.arguments()
+        stacking = Stacking(given["stack_size"], given["channels_first"])
+        return RowSchema(arguments.storage_signature(given.__getitem__), stacking)
+
+    def priority_checks(self) -> Priorities | None:
+        """Knows which priorities the shards would take."""
+        return Priorities(1, self.options.get("alpha", 1.0)) if self.prioritized else None
+
+    def intake(self) -> RowIntake:
+        """Checks a row as the shards' own `add` would."""
+        given = self.arguments()
+        names = [element.name for element in arguments.storage_signature(given.__getitem__)]
+        names += ["priority"] * self.prioritized
+        return RowIntake(self.schema(), names, given["num_actions"], self.priority_checks())
+
+    def _class(self) -> Any:
+        return OutOfGraphPrioritizedReplayBuffer if self.prioritized else OutOfGraphReplayBuffer
 
     def _build(self, **own: Any) -> Any:
-        cls = OutOfGraphPrioritizedReplayBuffer if self.prioritized else OutOfGraphReplayBuffer
-        return cls._without_gin(**self.options | own)
+        return self._class()._without_gin(**self.options | own)

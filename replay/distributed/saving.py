@@ -6,14 +6,14 @@ import secrets
 
 from replay.checkpoint import CheckpointMismatchError, names, sharded
 from replay.distributed.fleet import Fleet
-from replay.distributed.layout import Layout
-from replay.distributed.shard import Source
+from replay.distributed.layout import ShardMap
+from replay.distributed.shard import SavedPart
 from replay.util.paths import Location, is_url, path_or_url
 
 _SOURCES_KEPT = 4
 
 
-def save(fleet: Fleet, layout: Layout, directory: Location, suffix: str, beta: float) -> None:
+def save(fleet: Fleet, layout: ShardMap, directory: Location, suffix: str, beta: float) -> None:
     """Each shard saves into a new folder, and the index that names them commits the whole."""
     directory, save_id = absolute(directory), secrets.token_hex(8)
     folders = sharded.folders(directory, suffix, save_id, layout.num_shards)
@@ -33,7 +33,9 @@ def save(fleet: Fleet, layout: Layout, directory: Location, suffix: str, beta: f
         link.sources = [sources[shard], *link.sources][:_SOURCES_KEPT]
 
 
-def load(fleet: Fleet, layout: Layout, directory: Location, suffix: object, strict: bool) -> float:
+def load(
+    fleet: Fleet, layout: ShardMap, directory: Location, suffix: object, strict: bool
+) -> float:
     """Has every shard check its files before any loads them. Returns the saved beta."""
     directory, suffix = absolute(directory), names.check_suffix(suffix)
     index = sharded.read(directory, suffix)
@@ -44,7 +46,9 @@ def load(fleet: Fleet, layout: Layout, directory: Location, suffix: object, stri
             f"{layout.num_writers}."
         )
     folders = sharded.folders(directory, suffix, index.save_id, layout.num_shards)
-    sources = [Source(path, suffix, rows) for path, rows in zip(folders, index.rows, strict=True)]
+    sources = [
+        SavedPart(path, suffix, rows) for path, rows in zip(folders, index.rows, strict=True)
+    ]
     fleet.call_each({shard: ("check", source) for shard, source in enumerate(sources)})
     generations = [link.status.generation for link in fleet.links]
     generation = max(*generations, *index.generations) + 1

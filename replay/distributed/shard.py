@@ -12,11 +12,11 @@ import numpy as np
 from replay.checkpoint import CheckpointMismatchError, DamagedCheckpointError
 from replay.checkpoint.saved import open_checkpoint
 from replay.core.episodes import STEP, TERMINAL
-from replay.distributed.layout import Layout
+from replay.distributed.layout import ShardMap
 from replay.distributed.streams import Block, Position, Streams
 
 
-class Source(NamedTuple):
+class SavedPart(NamedTuple):
     """A shard's part of a checkpoint, and how many rows had been written by then."""
 
     folder: str
@@ -57,7 +57,7 @@ class Shard:
     Ray restarts a dead shard with nothing in it. It then serves nobody until the client opens it.
     """
 
-    def __init__(self, layout: Layout, number: int) -> None:
+    def __init__(self, layout: ShardMap, number: int) -> None:
         self._layout, self._number = layout, number
         self._changed = threading.Condition()  # Its lock guards all that follows.
         self._buffer: Any = None
@@ -67,7 +67,7 @@ class Shard:
         self._queue: collections.deque[object] = collections.deque()  # Writers take turns.
         self._warnings: list[str] = []
 
-    def open(self, last: Status, sources: list[Source]) -> Status:
+    def open(self, last: Status, sources: list[SavedPart]) -> Status:
         """Follows on from `last` with the first source that loads. An open shard stays as it is."""
         with self._changed:
             if self._generation is None:
@@ -139,16 +139,16 @@ class Shard:
     def _by_slot(self, method: str, *args: np.ndarray) -> Any:
         return getattr(self._buffer, method)(*args)
 
-    def _save(self, folder: str, suffix: str) -> Source:
+    def _save(self, folder: str, suffix: str) -> SavedPart:
         self._buffer.save(folder, int(suffix))
-        return Source(folder, suffix, self._streams.rows)
+        return SavedPart(folder, suffix, self._streams.rows)
 
-    def _check(self, source: Source) -> None:
+    def _check(self, source: SavedPart) -> None:
         saved = open_checkpoint(source.folder, source.suffix)
         for item in saved.items:
             saved.file(item).verify()
 
-    def _load(self, source: Source, strict: bool, generation: int) -> None:
+    def _load(self, source: SavedPart, strict: bool, generation: int) -> None:
         with self._passing_on_warnings():
             self._buffer.load(source.folder, source.suffix, strict=strict)
         self._streams = Streams(self._buffer._engine, self._streams.positions, source.rows)
@@ -159,7 +159,7 @@ class Shard:
 
     def _compile_kernels(self) -> None:
         """Works a tiny buffer: a shard that compiled in mid-call would pass for a dead one."""
-        with self._layout.template() as buffer:
+        with self._layout.smallest_buffer() as buffer:
             buffer._engine.add(0, buffer._row_intake().zeros, STEP | TERMINAL, 1.0)
             Streams(buffer._engine, [Position()], 1).mass()
             keys = buffer.sample()["keys"]
@@ -172,7 +172,7 @@ class Shard:
         priorities = engine.priorities
         return bool((valid if priorities is None else priorities.raw[valid]).any())
 
-    def _restore(self, sources: list[Source]) -> int:
+    def _restore(self, sources: list[SavedPart]) -> int:
         for source in sources:
             try:
                 self._buffer.load(source.folder, source.suffix)

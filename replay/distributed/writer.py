@@ -1,6 +1,7 @@
 """One stream's rows, checked where they are made and sent to their shard in blocks."""
 
 import math
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -9,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from replay.core.episodes import FINAL, STEP
-from replay.distributed.cluster import import_ray, result_of
-from replay.distributed.layout import Layout
+from replay.distributed.cluster import import_ray, require_process, result_of
+from replay.distributed.layout import ShardMap
 from replay.distributed.streams import CUT, LARGEST, Block
+from replay.util.interrupts import see_through
 
 _LONGEST_WAIT = 60.0  # In the shard, so that the call of a dead writer does not stay for ever.
 _CHECK_SECONDS = 0.5
@@ -26,30 +28,32 @@ class Writer:
     for one thread at a time.
     """
 
-    _block: Block  # The one that is being filled, and how many rows it has.
-    _count: int
-
     def __init__(
         self,
         shard: Any,
-        layout: Layout,
+        layout: ShardMap,
         number: int,
         block_size: int,
         timeout: float | None,
         limited: bool = True,
     ) -> None:
         self._arguments = shard, layout, number, block_size, timeout, limited
-        self._shard, self._block_size, self._limited = shard, block_size, limited
-        self._place, self._timeout = layout.place_of(number), timeout
-        template = layout.template()
-        self._intake, self._fields = template._row_intake(), template._schema.fields
+        self._shard = shard
+        self._block_size = block_size
+        self._limited = limited
+        self._place = layout.place_of(number)
+        self._timeout = timeout
+        self._intake = layout.intake()
         self._prioritized = layout.prioritized
         self._name = secrets.randbits(62) + 1
-        self._sent, self._is_open = 0, False
+        self._process = os.getpid()
+        # The block that is being filled, and how many rows it has. Counting a row commits it.
+        self._block = self._new_block(0, False)
+        self._count = 0
+        # The block that is on its way, and the shard's reply: None until it has been posted.
         self._in_flight: tuple[Block, Any] | None = None
         # The client's own writers must let it restore their shard.
         self._while_waiting: Callable[[], object] = lambda: None
-        self._start_block()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Writer, self._arguments
@@ -76,9 +80,11 @@ class Writer:
     def end_episode(self, final_observation: Any) -> None:
         """A buffer's `end_episode`."""
         args = self._intake.final_args(final_observation)
-        if self._is_open and final_observation is None:
+        if not self._is_open():
+            return
+        if final_observation is None:
             self._append(self._intake.zeros, CUT, 0.0)
-        elif self._is_open:
+        else:
             self.add(*args, episode_end=True)
 
     def flush(self) -> None:
@@ -97,38 +103,45 @@ class Writer:
     def _append(self, values: list[Any], flags: int, priority: float) -> None:
         if self._count == self._block_size:
             self._send(self._deadline())
-        block, row = self._block, self._count
+        block = self._block
+        row = self._count
         for column, value in zip(block.columns, values, strict=True):
             column[row] = value
-        block.flags[row], block.priorities[row] = flags, priority
-        self._count, self._is_open = row + 1, flags == STEP
+        block.flags[row] = flags
+        block.priorities[row] = priority
+        self._count = row + 1
 
-    def _start_block(self) -> None:
-        size, self._count = self._block_size, 0
-        self._block = Block(
-            self._place[1],
-            self._name,
-            self._sent,
-            self._is_open,
-            [np.empty((size, *field.shape), field.dtype) for field in self._fields],
-            np.empty(size, np.uint8),
-            np.empty(size),
-        )
+    def _is_open(self) -> bool:
+        """Whether the newest row is a step whose episode goes on."""
+        block = self._block
+        return block.flags.item(self._count - 1) == STEP if self._count else block.continues
+
+    def _new_block(self, start: int, continues: bool) -> Block:
+        size = self._block_size
+        columns = [np.empty((size, *field.shape), field.dtype) for field in self._intake.fields]
+        stream = self._place[1]
+        flags = np.empty(size, np.uint8)
+        return Block(stream, self._name, start, continues, columns, flags, np.empty(size))
 
     def _send(self, deadline: float) -> None:
+        require_process(self._process)
         if not (count := self._count):
             return
         self._settle(deadline)
-        full = self._block
-        self._post(
-            full._replace(
-                columns=[column[:count] for column in full.columns],
-                flags=full.flags[:count],
-                priorities=full.priorities[:count],
-            )
+        full = self._block._replace(
+            columns=[column[:count] for column in self._block.columns],
+            flags=self._block.flags[:count],
+            priorities=self._block.priorities[:count],
         )
-        self._sent += count
-        self._start_block()
+        following = self._new_block(full.start + count, self._is_open())
+
+        def hand_over() -> None:
+            self._in_flight = full, None
+            self._block = following
+            self._count = 0
+
+        see_through(hand_over)
+        self._post(full)
 
     def _post(self, block: Block) -> None:
         self._in_flight = block, self._shard.write.remote(block, _LONGEST_WAIT, self._limited)
@@ -141,6 +154,9 @@ class Writer:
         errors = import_ray().exceptions
         while self._in_flight is not None:
             block, reply = self._in_flight
+            if reply is None:  # An interrupt came first. A block that comes twice is stored once.
+                self._post(block)
+                continue
             try:
                 if result_of(reply, min(max(deadline - time.monotonic(), 0), _CHECK_SECONDS)):
                     self._in_flight = None

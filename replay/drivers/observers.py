@@ -44,11 +44,11 @@ _NUMPY = np.generic, np.ndarray
 
 
 class ReplayObserver(RowObserver):
-    """Feeds a main, keyed or frame buffer. Lane i is stream `first_stream + i`.
+    """Feeds any buffer but a trajectory buffer. Lane i is stream `first_stream + i`.
 
     A discount of 0 is a terminal, and the boundary row after a time limit is the final row. A
     prioritized buffer gets `priority="max"`. `extras` takes the row, and returns the values of the
-    buffer's `extra_storage_types`.
+    buffer's `extras` or `extra_storage_types`, in order.
     """
 
     def __init__(

@@ -1,12 +1,16 @@
-"""The keyed buffer and the frame memory behind the calls that `ReplayObserver` makes."""
+"""The other buffers behind the calls of Dopamine's, which are what `ReplayObserver` makes."""
 
+import copy
+import operator
 import sys
 from typing import Any
 
 import numpy as np
 
 from replay import keyed
+from replay.buffer.replay_buffer import ReplayBuffer
 from replay.frame_memory import ActionReplayMemory
+from replay.util.nest import map_structure
 
 _STEP_FIELDS = ("obs", "act", "rew", "done")
 
@@ -20,40 +24,83 @@ class _Sink:
         raise NotImplementedError
 
     def add_batch(self, *steps: Any, streams: np.ndarray) -> None:
-        for stream, *step in zip(streams.tolist(), *steps, strict=True):
-            self.add(*step, stream=stream)
+        arrays = map_structure(np.asarray, steps)
+        for lane, stream in enumerate(streams.tolist()):
+            self.add(*map_structure(operator.itemgetter(lane), arrays), stream=stream)
 
 
-class _KeyedSink(_Sink):
+class _HoldingSink(_Sink):
     """Holds each lane's step back until its next observation arrives."""
 
-    def __init__(self, buffer: keyed.ReplayBuffer) -> None:
-        fields, needed = buffer._layout.fields, (*_STEP_FIELDS, "next_obs")
-        if missing := [name for name in needed if name not in fields]:
-            raise ValueError(f"To be fed by a driver, a keyed buffer needs {', '.join(missing)}.")
-        self._buffer, self._held = buffer, dict[int, dict[str, np.ndarray]]()
-        self._names = [*_STEP_FIELDS, *(name for name in fields if name not in needed)]
-        # An n-step window would run from one lane into another.
-        self.num_streams = 1 if buffer.is_Nstep() else sys.maxsize
+    def __init__(self, extras: list[str]) -> None:
+        self._extras = extras
+        self._held: dict[int, tuple[Any, ...]] = {}
 
     def add(self, *step: Any, stream: int) -> None:
-        following = dict(zip(self._names, map(np.array, step), strict=True))
+        if len(step) != 4 + len(self._extras):
+            raise ValueError(
+                f"extras must give a value for each of {self._extras}, got {len(step) - 4}."
+            )
+        following = copy.deepcopy(step)  # An environment may reuse its arrays.
         if stream in self._held:
-            self._buffer.add(**self._held[stream], next_obs=following["obs"])
+            self._store(self._held.pop(stream), following[0], stream)
         self._held[stream] = following
 
     def end_episode(self, final_observation: Any, stream: int) -> None:
-        step = self._held.pop(stream, None)
-        if step is not None and step["done"] and final_observation is None:
-            final_observation = step["obs"]  # As in a bandit. Nothing is learnt from it.
-        if step is not None and final_observation is not None:
-            self._buffer.add(**step, next_obs=final_observation)
+        if (step := self._held.pop(stream, None)) is not None:
+            observation, _, _, terminal, *_ = step
+            if terminal and final_observation is None:
+                final_observation = observation  # As in a bandit. Nothing is learnt from it.
+            if final_observation is not None:
+                self._store(step, final_observation, stream)
+        self._end(stream)
+
+    def _store(self, step: tuple[Any, ...], next_observation: Any, stream: int) -> None:
+        raise NotImplementedError
+
+    def _end(self, stream: int) -> None:
+        raise NotImplementedError
+
+
+class _PlainSink(_HoldingSink):
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        super().__init__(list(buffer._schema.specs)[3:])  # After observation, action and reward.
+        self._buffer = buffer
+        self.num_streams = buffer.num_streams
+
+    def _store(self, step: tuple[Any, ...], next_observation: Any, stream: int) -> None:
+        observation, action, reward, terminal, *values = step
+        extras = dict(zip(self._extras, values, strict=True))
+        transition = observation, action, reward, next_observation, terminal, False
+        self._buffer.add(*transition, stream=stream, **extras)
+
+    def _end(self, stream: int) -> None:
+        self._buffer.end_episode(stream=stream)
+
+
+class _KeyedSink(_HoldingSink):
+    def __init__(self, buffer: keyed.ReplayBuffer) -> None:
+        fields = buffer._layout.fields
+        needed = (*_STEP_FIELDS, "next_obs")
+        if missing := [name for name in needed if name not in fields]:
+            raise ValueError(f"To be fed by a driver, a keyed buffer needs {', '.join(missing)}.")
+        super().__init__([name for name in fields if name not in needed])
+        self._buffer = buffer
+        # An n-step window would run from one lane into another.
+        self.num_streams = 1 if buffer.is_Nstep() else sys.maxsize
+
+    def _store(self, step: tuple[Any, ...], next_observation: Any, stream: int) -> None:
+        fields = dict(zip((*_STEP_FIELDS, *self._extras), step, strict=True))
+        self._buffer.add(**fields, next_obs=next_observation)
+
+    def _end(self, stream: int) -> None:
         self._buffer.on_episode_end()
 
 
 class _FrameSink(_Sink):
     def __init__(self, memory: ActionReplayMemory) -> None:
-        self._memory, self._terminal = memory, False
+        self._memory = memory
+        self._terminal = False
 
     def add(self, *step: Any, stream: int) -> None:
         state, action, reward, self._terminal = step
@@ -67,6 +114,9 @@ class _FrameSink(_Sink):
 
 def as_main_api(buffer: Any, first_stream: int) -> Any:
     """`buffer` itself, or an adapter if it is of another front door."""
+    # A TensorFlow wrapper takes what its memory takes.
+    if isinstance(memory := getattr(buffer, "memory", buffer), ReplayBuffer):
+        return _PlainSink(memory)
     if not isinstance(buffer, keyed.ReplayBuffer | ActionReplayMemory):
         return buffer
     if first_stream:

@@ -3,23 +3,25 @@
 import bisect
 import functools
 import itertools
-import threading
+import os
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import gin
 import numpy as np
 
+from replay.buffer import description
 from replay.buffer.replay_buffer import engine_for
-from replay.buffer.schema import ReplayElement, Schema
+from replay.buffer.schema import ReplayElement, Schema, Spec, Stacking
 from replay.buffer.source import Areas, Request, Source
 from replay.checkpoint import names, writer
 from replay.checkpoint.dopamine_flags import rebuild_flags
 from replay.checkpoint.errors import CheckpointMismatchError, reading
 from replay.checkpoint.loader import CheckedLoad
-from replay.checkpoint.saved import open_of_kind
-from replay.circular_replay_buffer import OutOfGraphReplayBuffer
-from replay.compat.sampling import as_tuple
+from replay.checkpoint.picklable import Picklable
+from replay.checkpoint.saved import TRANSITIONS, Ours, open_of_kind
+from replay.compat import arguments
+from replay.compat.elements import RowSchema
 from replay.core.batches import Batch
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL, STEP, TERMINAL
@@ -29,15 +31,27 @@ from replay.core.samplers import Rule, UniformSampler
 from replay.offline import shards
 from replay.offline.rotation import Rotation
 from replay.restore import saved_arguments
-from replay.util.checks import whole_number
-from replay.util.folders import Location
+from replay.util import forks
+from replay.util.checks import optional_whole_number, whole_number
+from replay.util.folders import Folder, Location
+from replay.util.interrupts import see_through
+from replay.util.paths import is_url
 
 _KIND = "fixed"
 _DRAWS_PER_BATCH = 1 << 48
+_TUPLE = "sample_transition_batch"
+
+
+class _Draws(NamedTuple):
+    """All that decides the batch at each position."""
+
+    seed: int
+    order: list[int]  # Of the shards.
+    start: Any  # The generator's state at position 0.
 
 
 @gin.configurable
-class FixedReplayBuffer(Source):
+class FixedReplayBuffer(Source, Picklable):
     """Samples logged steps. A batch is from one shard, and follows from `seed` and `position`.
 
     Args:
@@ -52,6 +66,11 @@ class FixedReplayBuffer(Source):
     Attributes:
         position: How many batches have been drawn. Assign it to go on from there.
     """
+
+    _OWN = frozenset(
+        {"_schema", "_has_tuple", "_stack_size", "_replay_capacity", "_batch_size", "_draws"}
+        | {"_lock", "_areas", "_rotation", "_closed", "add_count", "position"}
+    )
 
     def __init__(
         self,
@@ -68,39 +87,76 @@ class FixedReplayBuffer(Source):
         seed: int | None = None,
         num_actions: int | None = None,
     ) -> None:
-        if storage not in ("compressed", "memory"):
+        given = {name: value for name, value in locals().items() if name != "self"}
+        drawn = _new_seed()  # Even if it is not needed: seeded programs count on numpy's next draw.
+        self._build(given | {"seed": drawn if seed is None else whole_number("seed", seed, 0)})
+        self._randomness.is_seeded = seed is not None
+
+    def _build(self, given: dict[str, Any]) -> None:
+        """The work of the constructor, which gin does not reach."""
+        if (storage := given["storage"]) not in ("compressed", "memory"):
             raise ValueError(f"storage must be 'compressed' or 'memory', got {storage!r}.")
-        room = whole_number("max_shards", max_shards)
-        self._swap_period = whole_number("swap_period", swap_period)
-        found = [shard for shard in shards.find(data_dir, suffixes) if shard.layout.counts.any()]
+        arguments.check_window(given["update_horizon"], given["gamma"])
+        for name in "batch_size", "update_horizon", "max_shards", "swap_period":
+            given[name] = whole_number(name, given[name])
+        found = shards.find(given["data_dir"], given["suffixes"])
+        found = [shard for shard in found if shard.layout.counts.any()]
         if not found:
-            raise ValueError(f"The checkpoints in {data_dir} hold no steps.")
-        window = {"update_horizon": update_horizon, "gamma": gamma}
-        self._template = _template(found[0], stack_size, batch_size=batch_size, **window)
-        self._schema = schema = self._template._schema
-        self._stack_size = self._template._stack_size
-        self._replay_capacity = max(shard.layout.capacity for shard in found)
+            raise ValueError(f"The checkpoints in {given['data_dir']} hold no steps.")
+        self._schema = schema = _schema_of(found[0], given["stack_size"])
         for shard in found:
-            _require_fields(shard, schema)
+            _require_fit(shard, schema)
+        self._has_tuple = isinstance(schema, RowSchema)
+        self._stack_size = schema.stacking.size
+        self._replay_capacity = max(shard.layout.capacity for shard in found)
+        self._batch_size = given["batch_size"]
         self.add_count = np.array(sum(map(_rows_held, found)))
         self.position = 0
-        self._lock = threading.RLock()
+        self._lock = forks.new_lock()
         self._areas = Areas()
-        self._batch_size = self._template._batch_size
-        load = functools.partial(_load, schema, update_horizon, gamma, storage, num_actions)
-        self._loaders, self._room = [functools.partial(load, shard) for shard in found], room
-        self._rotation: Rotation | None = None
-        drawn = make_generator(None).integers(2**63)
-        self._reseed(int(drawn) if seed is None else whole_number("seed", seed, 0))
+        self._closed = False
+        options = (given[name] for name in ("update_horizon", "gamma", "storage", "num_actions"))
+        load = functools.partial(_load, schema, *options)
+        loaders = [functools.partial(load, shard) for shard in found]
+        self._rotation = Rotation(loaders, given["max_shards"])
+        self._randomness = Randomness(given["seed"])
+        self._draws = _draws_for(given["seed"], len(found))
+        # A copy opens these very shards, wherever it runs and whatever has been saved since.
+        folder = found[0].saved.folder.location
+        self._arguments = given | {
+            "data_dir": folder if is_url(folder) else os.path.abspath(folder),
+            "suffixes": [shard.saved.suffix for shard in found],
+            "stack_size": self._stack_size,
+        }
+        forks.on_fork(self._after_fork)
 
-    def _reseed(self, seed: int) -> None:
-        self.close()
-        self._seed = seed
-        self._randomness = Randomness(seed)
-        self._generator = self._randomness.generator()
-        order = self._generator.permutation(len(self._loaders))
-        self._first_state = self._generator.bit_generator.state
-        self._rotation = Rotation([self._loaders[number] for number in order], self._room)
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        setting = name.removeprefix("_")
+        if setting in ("gamma", "update_horizon", "stack_size") and "_arguments" in vars(self):
+            arguments.warn_if_changed(name, value, self._arguments[setting])
+
+    def reseed(self, seed: int | None) -> None:
+        """Draws from now on as a buffer built with this seed would. Staged batches are dropped."""
+        seed = optional_whole_number("seed", seed, 0)
+        draws = _draws_for(_new_seed() if seed is None else seed, len(self._draws.order))
+        with self._areas.lock, self._lock:
+            self._randomness.reseed(draws.seed)
+            self._randomness.is_seeded = seed is not None
+            self._go_to(draws, 0)
+
+    def _go_to(self, draws: _Draws, position: int) -> None:
+        def change() -> None:
+            self._draws = draws
+            self.position = position
+            self._areas.restore()
+
+        see_through(change)
+
+    def _after_fork(self) -> None:
+        """The order of the shards stays, so that a child shares those that are in memory."""
+        if not self._randomness.is_seeded:
+            self._draws = self._draws._replace(start=np.random.default_rng().bit_generator.state)
 
     def sample(self, batch_size: int | None = None) -> dict[str, Any]:
         """A dict of arrays, as the main buffer's `sample` gives."""
@@ -108,10 +164,16 @@ class FixedReplayBuffer(Source):
 
     def sample_transition_batch(self, batch_size: int | None = None) -> tuple[Any, ...]:
         """Dopamine's tuple. It has no discount, so no window in it is cut by a time limit."""
-        return self._plan_request(Request("sample_transition_batch", (self._count(batch_size),)))()
+        return self._plan_request(Request(_TUPLE, (self._count(batch_size),)))()
 
     def get_transition_elements(self, batch_size: int | None = None) -> list[ReplayElement]:
-        return self._template.get_transition_elements(batch_size)
+        """What `sample_transition_batch` returns, in order."""
+        if not isinstance(self._schema, RowSchema):
+            raise TypeError(
+                "These shards are checkpoints of a replay.ReplayBuffer, which has no "
+                "sample_transition_batch. Call sample."
+            )
+        return self._schema.tuple_elements(self._count(batch_size), self._schema.extras, False)
 
     def add(self, *args: Any, **options: Any) -> None:
         """Does nothing, so that an agent that stores its steps can run on fixed data."""
@@ -120,36 +182,57 @@ class FixedReplayBuffer(Source):
 
     def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
         """Writes the seed and the position, and no rows. Staged batches count as not yet drawn."""
-        suffix = names.check_suffix(whole_number("iteration_number", iteration_number, 0))
-        with self._areas.lock, self._lock:
-            staged = sum(len(batches) for area in self._areas.snapshot() for *_, batches in area)
-            state = {"seed": self._seed, "position": int(self.position) - staged}
-            writer.save(checkpoint_dir, suffix, self._template._engine, {"kind": _KIND}, state)
+        self._save(checkpoint_dir, whole_number("iteration_number", iteration_number, 0))
 
     def load(self, checkpoint_dir: Location, suffix: int | str, *, strict: bool = False) -> None:
         """Goes on from where `save` was called."""
-        saved = open_of_kind(checkpoint_dir, suffix, _KIND)
+        self._load(checkpoint_dir, suffix)
+
+    def _save(self, directory: Location | Folder, number: int) -> None:
+        with self._areas.lock, self._lock:
+            staged = sum(len(batches) for area in self._areas.snapshot() for *_, batches in area)
+            state = {
+                "seed": self._draws.seed,
+                "position": int(self.position) - staged,
+                "start": self._draws.start,
+            }
+            no_rows = Engine([], 1, self._randomness)
+            writer.save(directory, number, no_rows, {"kind": _KIND}, state)
+
+    def _load(self, directory: Location | Folder, suffix: int | str) -> None:
+        saved = open_of_kind(directory, suffix, _KIND)
         state = saved.state
         with reading(saved.manifest_path):
             seed, position = (whole_number(key, state[key], 0) for key in ("seed", "position"))
+            draws = _draws_for(seed, len(self._draws.order))
+            # It follows from the seed, unless a child process saved it. Older files lack it.
+            draws = draws._replace(start=state.get("start", draws.start))
+            make_generator(0).bit_generator.state = draws.start  # A trial.
         with self._areas.lock, self._lock:
-            if seed != self._seed:
-                self._reseed(seed)
-            self.position = position
-            self._areas.restore()
+            self._go_to(draws, position)
+
+    def _freeze(self, folder: Folder) -> None:
+        self._save(folder, 0)
+
+    def _thaw(self, arguments: dict[str, Any], folder: Folder) -> None:
+        self._build(arguments)
+        self._load(folder, 0)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if state["for_child"]:
+            self._after_fork()
 
     @property
     def nbytes(self) -> int:
         """The bytes of the shards that are in memory."""
-        return 0 if self._rotation is None else self._rotation.nbytes
+        return self._rotation.nbytes
 
     def close(self) -> None:
         """Frees the shards, after waiting for one that is being loaded."""
         with self._lock:
-            if self._rotation is not None:
-                self._rotation.close()
-            self._rotation, self._period = None, -1
-            self._engines: list[Engine] = []
+            self._closed = True
+            self._rotation.close()
 
     def __enter__(self) -> Self:
         return self
@@ -158,63 +241,100 @@ class FixedReplayBuffer(Source):
         self.close()
 
     def _plan(self, count: int, whole_windows: bool) -> Batch:
-        if self._rotation is None:
+        if self._closed:
             raise RuntimeError("This buffer is closed.")
         position = whole_number("position", self.position, 0)
-        if (period := position // self._swap_period) != self._period:
-            self._engines, self._period = [], -1  # The old shard goes before the new one comes.
-            self._engines, self._period = self._rotation.engines(period), period
-        bits: Any = self._generator.bit_generator
-        bits.state = self._first_state
+        period = position // self._arguments["swap_period"]
+        engines = self._rotation.engines(period, self._draws.order)
+        # Each position has a stretch of the generator's numbers to itself.
+        generator = self._randomness.generator()
+        bits: Any = generator.bit_generator
+        bits.state = self._draws.start
         bits.advance(position * _DRAWS_PER_BATCH)
-        engines = list(self._engines)
         while engines:
             edges = list(itertools.accumulate(engine.episodes.steps + 1e-9 for engine in engines))
-            place = bisect.bisect(edges, self._generator.random() * edges[-1], hi=len(edges) - 1)
+            place = bisect.bisect(edges, generator.random() * edges[-1], hi=len(edges) - 1)
             engine = engines.pop(place)
             accepts = _whole_windows(engine) if whole_windows else engine.windows.drawable
             slots = UniformSampler(engine.ring, self._randomness).draw(count, Rule(accepts))
             if len(slots) == count:
+                batch = engine.planner(self._schema.recipe, (count,)).plan(slots)
                 self.position = position + 1
-                return engine.planner(self._schema.recipe, (count,)).plan(slots)
+                return batch
         raise ValueError("No step of the shards in memory has its whole stack and window.")
 
     def _plan_request(self, request: Request) -> Callable[[], Any]:
         if request.method == "sample_sequences":
             raise TypeError("A FixedReplayBuffer gives single steps, not sequences.")
+        elements = self.get_transition_elements(1) if request.method == _TUPLE else None
         with self._lock:
-            batch = self._plan(request.args[0], request.method != "sample")
-        if request.method == "sample":
-            return lambda: self._schema.assemble(batch.fill())
-        return lambda: as_tuple(self._template, batch)
+            batch = self._plan(request.args[0], whole_windows=elements is not None)
+
+        def fill() -> Any:
+            arrays = self._schema.assemble(batch.fill())
+            return arrays if elements is None else tuple(arrays[name] for name, *_ in elements)
+
+        return fill
 
     def _batch_specs(self, request: Request) -> dict[str, Any]:
-        return self._template._batch_specs(request)
+        return self._schema.batch_specs(request.args, False, np.dtype(np.int32))
 
 
-def _rows_held(shard: shards.Shard) -> int:
+def _new_seed() -> int:
+    return int(make_generator(None).integers(2**63))
+
+
+def _draws_for(seed: int, num_shards: int) -> _Draws:
+    generator = make_generator(seed)
+    order = generator.permutation(num_shards).tolist()
+    return _Draws(seed, order, generator.bit_generator.state)
+
+
+def _rows_held(shard: shards.StoredShard) -> int:
     return int(np.minimum(shard.layout.counts, shard.layout.stream_capacity).sum())
 
 
-def _template(shard: shards.Shard, stack_size: Any, **given: Any) -> OutOfGraphReplayBuffer:
-    """An empty buffer that knows the fields and the batches."""
-    arguments = saved_arguments(shard.saved) | given
-    arguments.pop("alpha", None)
-    arguments["num_streams"] = 1
-    if stack_size is not None:
-        arguments["stack_size"] = stack_size
-    arguments["replay_capacity"] = 1024 + whole_number("update_horizon", given["update_horizon"])
-    return OutOfGraphReplayBuffer._without_gin(**arguments, storage="memory", seed=0)
+def _schema_of(shard: shards.StoredShard, stack_size: Any) -> Schema:
+    """That of the buffer which wrote the shard, with another `stack_size` if one is given."""
+    saved = shard.saved
+    if isinstance(saved, Ours) and saved.kind == TRANSITIONS:
+        given = description.arguments_of(saved)
+        first = given["stack_axis"] == 0
+    else:
+        given = saved_arguments(saved)
+        first = given.get("channels_first", False)
+    size = given["stack_size"] if stack_size is None else stack_size
+    stacking = Stacking(size, first, given["padding"], given.get("stacked", False))
+    if saved.kind != TRANSITIONS:
+        return RowSchema(arguments.storage_signature(given.__getitem__), stacking)
+    values = {"action": given["action_space"], "reward": Spec(given["reward_shape"], np.float32)}
+    return Schema(given["observation_space"], values | given["extras"], stacking)
 
 
-def _require_fields(shard: shards.Shard, schema: Schema) -> None:
+def _require_fit(shard: shards.StoredShard, schema: Schema) -> None:
+    """Raises if a shard's rows would mean something else under this schema."""
+    saved = shard.saved
+    theirs = _schema_of(shard, None)
+    if type(theirs) is not type(schema) or _padding_of(theirs) != _padding_of(schema):
+        raise CheckpointMismatchError(
+            f"Checkpoint {saved.suffix} in {saved.folder.location} was written by another class "
+            "than the first shard, or its padding or stacked rows are for another stack_size."
+        )
     for field in schema.fields:
-        file = shard.saved.column(names.column(field.name), shard.layout)
-        if (found := (file.header.shape[1:], file.header.dtype)) != (field.shape, field.dtype):
+        file = saved.column(names.column(field.name), shard.layout)
+        if (found := saved.field(field.name)) != field:
             raise CheckpointMismatchError(
-                f"{file.path} holds {found[1]} {found[0]}, and the first shard {field.dtype} "
+                f"{file.path} holds {found.dtype} {found.shape}, and the first shard {field.dtype} "
                 f"{field.shape}."
             )
+
+
+def _padding_of(schema: Schema) -> Any:
+    """What the context rows were made for, if they hold frames. Zeros serve any stack."""
+    stacking = schema.stacking
+    if stacking.stacked or (isinstance(schema, RowSchema) and not schema.has_zero_padding):
+        return stacking.stacked, [leaf.stack or 1 for leaf in schema.leaves]
+    return None
 
 
 def _load(
@@ -223,10 +343,11 @@ def _load(
     gamma: float,
     storage: str,
     num_actions: int | None,
-    shard: shards.Shard,
+    shard: shards.StoredShard,
 ) -> Engine:
     """An engine of its own for a shard, so that no stack or window can leave it."""
-    layout, streams = shard.layout, len(shard.layout.counts)
+    layout = shard.layout
+    streams = len(layout.counts)
     rows = min(int(layout.counts.max()), layout.stream_capacity)
     capacity = streams * max(rows, schema.stack_size + int(horizon))
     padding = schema.stack_size - 1 if layout.padding is None else layout.padding
@@ -240,8 +361,9 @@ def _load(
         ring.key_offsets[:] = layout.capacity
         rebuild_flags(engine, np.flatnonzero(episodes.flags & FINAL), padding)
     if num_actions is not None:
-        actions = columns["action"].rows[np.flatnonzero(episodes.flags & STEP)]
-        if actions.ndim != 1 or not np.isin(actions, range(num_actions)).all():
+        steps = np.flatnonzero(episodes.flags & STEP)
+        is_scalar = "action" in columns and not ring.fields["action"].shape
+        if not is_scalar or not np.isin(columns["action"].rows[steps], range(num_actions)).all():
             raise ValueError(
                 f"{shard.saved.path(names.column('action'))} holds actions other than the "
                 f"{num_actions} discrete ones from 0 to {num_actions - 1}."
@@ -250,6 +372,7 @@ def _load(
 
 
 def _whole_windows(engine: Engine) -> Callable[[np.ndarray], np.ndarray]:
+    """The rule for the tuple: a window ends at a terminal, or has all of its steps."""
     episodes = engine.episodes
     windows = engine.windows
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from replay.offline.table import moments
 from replay.offline.episode import Episode
+from replay.offline.table import moments
 
 Data = Iterable[Any]  # A dataset, episodes or transitions.
 

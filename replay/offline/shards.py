@@ -16,6 +16,7 @@ from replay.util.paths import Location, path_or_url
 
 LOGS = "replay_logs"
 INDEX = "shards.json"  # Marks a folder of shards, and says at which step of its run each starts.
+_SNAPSHOTS = "checkpoints"  # The folder in which a run saves its one buffer again and again.
 _FORMAT = "staged-replay shards"
 _VERSION = 1
 _MAX_INDEX_BYTES = 16 << 20
@@ -23,7 +24,9 @@ _MAX_INDEX_BYTES = 16 << 20
 Suffixes = int | str | Iterable[int | str] | None
 
 
-class Shard(NamedTuple):
+class StoredShard(NamedTuple):
+    """One checkpoint of a dataset, opened but not yet read."""
+
     saved: Ours | Dopamines
     layout: Layout
     # Whether its rows carry on from those of the shard before, as in the DQN Replay Dataset.
@@ -37,13 +40,13 @@ def locate(path: Location) -> tuple[str, str | None] | None:
     text = path_or_url(path)
     if match := re.search(r"_ckpt\.([^/\\]+)\.(gz|json|bin)$", text):
         return os.path.dirname(text), match[1]
-    for folder in text, *(open_folder(text).path(name) for name in (LOGS, "checkpoints")):
+    for folder in text, *(open_folder(text).path(name) for name in (LOGS, _SNAPSHOTS)):
         if list_checkpoints(folder):
             return folder, None
     return None
 
 
-def find(path: Location, suffixes: Suffixes = None) -> list[Shard]:
+def find(path: Location, suffixes: Suffixes = None) -> list[StoredShard]:
     """Opens the checkpoints, oldest first. Snapshots of one buffer overlap, so only one is used."""
     if (found := locate(path)) is None:
         raise FileNotFoundError(
@@ -51,7 +54,8 @@ def find(path: Location, suffixes: Suffixes = None) -> list[Shard]:
             "from a dataset of another format."
         )
     folder, named = found
-    present, suffixes = list_checkpoints(folder), named if suffixes is None else suffixes
+    present = list_checkpoints(folder)
+    suffixes = named if suffixes is None else suffixes
     if suffixes is not None:
         several = isinstance(suffixes, Iterable) and not isinstance(suffixes, str)
         wanted = list(map(str, suffixes if several else [suffixes]))  # type: ignore[arg-type]
@@ -59,11 +63,18 @@ def find(path: Location, suffixes: Suffixes = None) -> list[Shard]:
             raise FileNotFoundError(f"{folder} has the checkpoints {present}, and not {wanted}.")
         present = list(dict.fromkeys(wanted))
     elif (index := read_index(folder)) is None and not _is_dqn_replay(folder, present):
+        if len(present) > 1 and folder != open_folder(path).path(_SNAPSHOTS):
+            warnings.warn(
+                f"Of the checkpoints in {folder}, only the newest is used: they are taken for "
+                f"snapshots of one buffer. If they are shards, pass suffixes={present}. To use one "
+                f"without this warning, pass suffixes={present[-1]!r}.",
+                stacklevel=1,  # So it shows once, however many readers open the folder.
+            )
         present = present[-1:]
     # The index is written just before the newest shard, which may therefore not be there yet.
     elif lost := [n for n in range(len(index or ()) - 1) if str(n) not in present]:
         warnings.warn(f"{folder} has lost its shards {lost}, which are left out.", stacklevel=2)
-    shards: list[Shard] = []
+    shards: list[StoredShard] = []
     for suffix in present:
         shard = _open(folder, suffix)
         continues = bool(shards) and _follows(shards[-1], shard)
@@ -71,19 +82,19 @@ def find(path: Location, suffixes: Suffixes = None) -> list[Shard]:
     return shards
 
 
-def _open(folder: str, suffix: str) -> Shard:
+def _open(folder: str, suffix: str) -> StoredShard:
     saved = open_checkpoint(folder, suffix)
     saved.require_kind(MAIN, TRANSITIONS)
-    return Shard(saved, saved.layout())
+    return StoredShard(saved, saved.layout())
 
 
-def _is_dump(shard: Shard) -> bool:
+def _is_dump(shard: StoredShard) -> bool:
     """batch_rl writes a file whenever the cursor reaches the last slot."""
     capacity, count = shard.layout.capacity, shard.layout.counts.item(0)
     return isinstance(shard.saved, Dopamines) and count % capacity == capacity - 1
 
 
-def _is_final(folder: str, shard: Shard) -> bool:
+def _is_final(folder: str, shard: StoredShard) -> bool:
     """It shows only beside the file before it, whether or not that one is to be read."""
     suffix, layout = shard.saved.suffix, shard.layout
     if (
@@ -111,7 +122,7 @@ def _is_dqn_replay(folder: str, suffixes: list[str]) -> bool:
     return bool(dumps) and all(dumps.values())
 
 
-def _follows(before: Shard, shard: Shard) -> bool:
+def _follows(before: StoredShard, shard: StoredShard) -> bool:
     capacity, count = shard.layout.capacity, shard.layout.counts.item(0)
     if not (_is_dump(before) and isinstance(shard.saved, Dopamines)):
         return False

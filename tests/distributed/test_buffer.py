@@ -30,6 +30,7 @@ from tests.distributed.helpers import (
     steps_of,
     wait_until,
 )
+from tests.forks import in_child
 from tests.helpers import DATA, ROOT
 from tests.released.batches import digest
 
@@ -393,3 +394,15 @@ def test_a_seed_draws_the_released_batches():
             play(buffer, stream + 1, range(1, 50), 9, priority=stream + 1.0, stream=stream)
         batches = buffer.sample(), buffer.sample_sequences(3, 4), buffer.sample_transition_batch()
     assert digest(batches) == "0dab0d8977838811"
+
+
+def test_a_uniform_buffer_lets_no_priority_or_setting_pass_in_silence(buffer):
+    with sharded(replay_capacity=64, extra_storage_types=[("x", (), np.int32)]) as uniform:
+        with pytest.raises(ValueError, match="a priority, which this buffer does not take"):
+            uniform.add_batch([[1, 1]], [0], [0.0], [False], priority=[7])
+        for name in "beta", "gamma", "_update_horizon":
+            with pytest.warns(UserWarning, match=f"{name} has no effect"):
+                setattr(uniform, name, 1)
+        error, _ = in_child(lambda: uniform.close() or len(uniform))
+        assert isinstance(error, RuntimeError) and "fork" in str(error)
+        assert len(uniform) == 0 and not hasattr(uniform, "alpha")

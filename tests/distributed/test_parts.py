@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -13,22 +14,26 @@ from hypothesis import strategies as st
 
 from replay import checkpoint
 from replay.core.episodes import FINAL, STEP, TERMINAL
-from replay.distributed import RateLimiter, connect
+from replay.distributed import RateLimiter, Writer, connect
 from replay.distributed.drawing import split
-from replay.distributed.layout import Layout
+from replay.distributed.layout import ShardMap
 from replay.distributed.limiter import share_out
 from replay.distributed.shard import Order, Shard, Status
 from replay.distributed.streams import CUT, Block, Position
 from replay.util import sealed
-from tests.distributed.helpers import PATIENCE, sharded, steps_of, wait_until
+from tests.distributed.helpers import PATIENCE, play, sharded, steps_of, wait_until
+from tests.forks import in_child
 from tests.helpers import DATA, run_python
+from tests.interrupts import assert_all_or_nothing
+
+ERRORS = types.SimpleNamespace(GetTimeoutError=TimeoutError, RayActorError=ChildProcessError)
 
 
 def open_shard(stack=3, capacity=64, prioritized=True, allowance=math.inf, **options):
     options = {"update_horizon": 1, "storage": "memory"} | options
     options |= {"observation_shape": (2,), "observation_dtype": np.int32, "stack_size": stack}
     options |= {"batch_size": 8, "seed": 0, "storage_dir": None}
-    shard = Shard(Layout(1, 2, capacity, prioritized, options), 0)
+    shard = Shard(ShardMap(1, 2, capacity, prioritized, options), 0)
     shard.open(Status(-1, [Position()] * 2), [])
     shard.serve(Order(allowance, 1.0, []))
     return shard
@@ -43,7 +48,7 @@ def block(writer, start, flags, continues=False, stream=0):
 
 
 def test_writers_slots_and_keys_map_to_their_shards():
-    layout = Layout(2, 5, 10, False, {})
+    layout = ShardMap(2, 5, 10, False, {})
     assert list(map(layout.place_of, range(5))) == [(0, 0), (1, 0), (0, 1), (1, 1), (0, 2)]
     assert layout.first_slots().tolist() == [0, 30, 50]
     keys = layout.global_keys(np.array([0, 7, -1]), shard=1, generation=3)
@@ -218,3 +223,49 @@ def test_a_damaged_or_newer_index_is_named(change, signed, message, tmp_path):
     )
     (problem,) = checkpoint.verify(path.parent, 0)
     assert message in problem and str(path) in problem
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"alpha": 0.6}, {"beta": 1}, {"storage_dir": "x"}, {"action_dtype": float, "num_actions": 2}],
+)
+def test_a_setting_without_effect_is_warned_of_once(options, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.warns(UserWarning, match="no effect") as caught, pytest.raises(ImportError):
+        sharded(**options)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("name", ["add", "end_episode", "flush"])
+def test_an_interrupted_writer_delivers_each_row_once_or_not_at_all(name, monkeypatch):
+    monkeypatch.setattr("replay.distributed.writer.result_of", lambda reply, timeout: reply)
+    ray = types.SimpleNamespace(exceptions=ERRORS)
+    monkeypatch.setattr("replay.distributed.writer.import_ray", lambda: ray)
+
+    def build():
+        shard = open_shard(stack=1, prioritized=False)
+
+        def write(*args):  # On a thread, where no interrupt lands, as none does in another process.
+            with concurrent.futures.ThreadPoolExecutor(1) as pool:
+                return pool.submit(shard.write, *args).result()
+
+        actor = types.SimpleNamespace(write=types.SimpleNamespace(remote=write))
+        return shard, play(Writer(actor, shard._layout, 0, 2, 1.0), 1, [1, 2, 3, 4])
+
+    def call(pair):
+        getattr(pair[1], name)(
+            *{"add": ([1, 5], 0, 5, False), "end_episode": ([1, 5],)}.get(name, ())
+        )
+
+    def observe(pair):
+        play(pair[1], 1, [6, 7, 8]).flush()
+        engine = pair[0]._buffer._engine
+        return engine.ring.columns["observation"].rows.tolist(), engine.episodes.flags.tolist()
+
+    assert_all_or_nothing(build, call, observe)
+
+
+def test_a_writer_is_refused_in_a_forked_child_rather_than_hang():
+    own = Writer(None, open_shard()._layout, 0, 2, 1.0)
+    error, _ = in_child(own.flush)
+    assert isinstance(error, RuntimeError) and "fork" in str(error)

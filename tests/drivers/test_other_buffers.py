@@ -2,7 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from replay import drivers, keyed
+from replay import ReplayBuffer, drivers, keyed
 from replay.frame_memory import ActionReplayMemory
 
 
@@ -64,3 +64,25 @@ def test_n_step_windows_stop_at_each_end_and_take_one_lane():
 def test_a_frame_memory_tells_a_terminal_from_a_time_limit():
     _, next_states, _, _, terminals = collect(ActionReplayMemory(20, 1)).sample(None, [0, 1, 3, 4])
     assert (next_states.ravel().tolist(), terminals.tolist()) == ([2, 3, 2, 3], [0, 1, 0, 0])
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_the_plain_buffer_gets_each_true_step_once(lanes):
+    buffer = collect(ReplayBuffer.from_env(Frames(), 40, num_streams=lanes or 1, seed=0), lanes)
+    batch = buffer.sample(500)
+    found = zip(*(batch[name].ravel() for name in ("state", "next_state", "terminal")), strict=True)
+    assert set(found) == {(1, 2, False), (2, 3, True), (2, 3, False)}
+    assert len(buffer) == len(set(batch["keys"])) == 4 * (lanes or 1)
+
+
+def test_the_plain_buffer_gets_nests_and_extras_in_order():
+    buffer = ReplayBuffer({"a": 0.0}, 0, 40, extras={"x": 0, "y": 0}, num_streams=3)
+    observer = drivers.ReplayObserver(buffer, lambda row: [row.action + 1, row.action + 2], 1)
+    for i in range(3):
+        both = np.full(2, i)
+        observer(drivers.Trajectory(both.clip(0, 1), {"a": both}, both, (), both, both, both + 1))
+    batch = buffer.sample()
+    assert len(buffer) == 4
+    assert (batch["next_state"]["a"] == batch["x"]).all() and (batch["y"] == batch["x"] + 1).all()
+    with pytest.raises(ValueError, match=r"extras must give a value for each of \['x', 'y'\]"):
+        drivers.ReplayObserver(buffer)(drivers.Trajectory(0, {"a": 0}, 0, (), 1, 0.0, 1.0))

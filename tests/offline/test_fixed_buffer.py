@@ -1,6 +1,8 @@
 """Sampling from a folder of shards."""
 
-import concurrent.futures
+import copy
+import os
+import pickle
 import shutil
 import threading
 import time
@@ -9,10 +11,13 @@ import weakref
 import numpy as np
 import pytest
 
-from replay import StagingArea, WrappedReplayBuffer
+from replay import ReplayBuffer, StagingArea, WrappedReplayBuffer
 from replay.offline import FixedReplayBuffer, fixed_buffer, load_dataset
 from replay.offline.rotation import shards_of
+from replay.util import nest
+from tests.forks import in_child
 from tests.helpers import DATA, assert_same, counter, play, transitions
+from tests.interrupts import assert_all_or_nothing
 from tests.offline.samples import everything, write_shards
 
 DQN_REPLAY = DATA / "dopamine" / "dqn_replay_like"
@@ -90,7 +95,7 @@ def test_memory_stays_near_one_compressed_shard(tmp_path):
 def test_the_next_shard_is_loaded_in_the_background_before_it_is_needed(folder, loads):
     with FixedReplayBuffer(folder, max_shards=2, swap_period=3) as buffer:
         buffer.sample()
-        concurrent.futures.wait(buffer._rotation._jobs.values())
+        assert all(job.wait().value for job in buffer._rotation._jobs.values())
         assert len(loads) == 2
         keys(buffer, 12)
     assert all(thread is not threading.current_thread() and held < 2 for _, thread, held in loads)
@@ -207,3 +212,103 @@ def test_what_cannot_be_sampled_is_refused(folder, tmp_path):
         pass
     with pytest.raises(RuntimeError, match="closed"):
         closed.sample()
+
+
+@pytest.mark.parametrize("open_folder", [FixedReplayBuffer, load_dataset])
+def test_checkpoints_that_may_be_shards_are_not_left_out_in_silence(open_folder, tmp_path, recwarn):
+    for number in range(3):
+        play(counter(), [1, 2, 3], 3).save(tmp_path / "checkpoints", number)
+    open_folder(tmp_path)  # A run's folder, whose checkpoints are known to be snapshots.
+    open_folder(tmp_path / "checkpoints", suffixes=2)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"only the newest .* suffixes=\['0', '1', '2'\]"):
+        open_folder(tmp_path / "checkpoints")
+
+
+@pytest.mark.parametrize("options", [{"padding": "repeat"}, {"stacked": True, "stack_axis": 0}])
+def test_the_plain_buffers_checkpoint_gives_its_batches_and_no_tuple(options, tmp_path):
+    def seen(i):
+        return {"a": np.array([i, i + 1]), "b": (np.array([-i, -i - 1.0]),)}
+
+    window = {"update_horizon": 2, "gamma": 0.5}
+    buffer = ReplayBuffer(
+        seen(0), 0, 32, stack_size=2, extras={"x": 0.0}, num_streams=2, **window, **options
+    )
+    for i in range(40):
+        buffer.add(seen(i), i, i, seen(i + 1), i % 14 == 0, i == 33, stream=i // 7 % 2, x=i / 2)
+    buffer.save(tmp_path, 0)
+
+    def by_key(source):
+        batch = source.sample(1000)
+        _, places = np.unique(batch["keys"], return_index=True)
+        return nest.map_structure(lambda array: array[places], batch)
+
+    with FixedReplayBuffer(tmp_path, **window) as fixed:
+        assert_same(by_key(fixed), by_key(buffer))
+        with pytest.raises(TypeError, match="ReplayBuffer, which has no sample_transition_batch"):
+            fixed.sample_transition_batch()
+    play(counter(), [1, 2]).save(tmp_path, 1)
+    with pytest.raises(ValueError, match="another class"):
+        FixedReplayBuffer(tmp_path, suffixes=[0, 1])
+    if "stacked" in options:
+        with pytest.raises(ValueError, match="stack"):
+            FixedReplayBuffer(tmp_path, 1, suffixes=0)
+
+
+def test_a_child_loads_its_own_shards_and_draws_differently_or_is_warned(folder, monkeypatch):
+    parent, release, load = os.getpid(), threading.Event(), fixed_buffer._load
+
+    def stalling(*given):
+        if os.getpid() == parent and buffer.position:
+            release.wait()
+        return load(*given)
+
+    monkeypatch.setattr(fixed_buffer, "_load", stalling)
+    with FixedReplayBuffer(folder, max_shards=2, swap_period=1) as buffer:
+        buffer.sample()
+        try:
+            first, second = (in_child(lambda: keys(buffer, 4)) for _ in range(2))
+        finally:
+            release.set()
+        assert len(first[0]) == 4 and first[0] != second[0] and first[1] == []
+        buffer.reseed(5)
+        expected = keys(FixedReplayBuffer(folder, max_shards=2, swap_period=1, seed=5), 2)
+        drawn, (warning,) = in_child(lambda: keys(buffer, 2))
+        assert drawn == expected and "reseed" in warning
+        assert in_child(lambda: buffer.reseed(5) or keys(buffer, 2)) == (expected, [])
+
+
+def test_a_pickle_holds_no_rows_and_goes_on_as_the_original_does(folder):
+    buffer = FixedReplayBuffer(folder, None, 8, 2, max_shards=2, swap_period=2)
+    keys(buffer, 3)
+    buffer.note = [1]
+    data = pickle.dumps(buffer)
+    assert len(data) < 4000 and data.count(b"replay.") == 1
+    twins = pickle.loads(data), copy.deepcopy(buffer)
+    expected = keys(buffer, 3)
+    assert all(keys(twin, 3) == expected and twin.note == [1] for twin in twins)
+
+
+@pytest.mark.parametrize("name", ["sample", "reseed", "load"])
+def test_an_interrupt_moves_on_by_a_whole_call_or_not_at_all(name, folder, tmp_path):
+    FixedReplayBuffer(folder, seed=7).save(tmp_path, 0)
+    buffer = FixedReplayBuffer(folder, suffixes=[0, 1], max_shards=1, swap_period=2)
+    arguments = {"sample": (), "reseed": (3,), "load": (tmp_path, 0)}[name]
+
+    def build():
+        buffer.reseed(1)
+        keys(buffer, 2)  # The next batch is from another shard.
+        return buffer
+
+    def call(buffer):
+        getattr(buffer, name)(*arguments)
+
+    every = {"sample": 11, "reseed": 2, "load": 19}[name]
+    assert_all_or_nothing(build, call, lambda buffer: keys(buffer, 2), every=every)
+
+
+def test_assigning_a_fixed_setting_warns(folder):
+    buffer = FixedReplayBuffer(folder, gamma=0.5)
+    for name in "gamma", "_gamma", "update_horizon":
+        with pytest.warns(UserWarning, match=f"Assigning {name} has no effect"):
+            setattr(buffer, name, 0.9)

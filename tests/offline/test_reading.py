@@ -203,7 +203,8 @@ def test_of_snapshots_only_the_newest_is_read_and_of_shards_all(tmp_path):
     buffer = counter(capacity=8)
     for number in range(2):
         play(buffer, range(6 * number + 1, 6 * number + 7), 4).save(tmp_path / "snapshots", number)
-    assert earned(load_dataset(tmp_path / "snapshots"))[2].tolist() == list(range(5, 13))
+    with pytest.warns(UserWarning, match="only the newest"):
+        assert earned(load_dataset(tmp_path / "snapshots"))[2].tolist() == list(range(5, 13))
     assert earned(load_dataset(tmp_path / "snapshots", suffixes=0))[2].tolist() == [
         1,
         2,

@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 4096
 class _Part(NamedTuple):
     """The slots of one shard that are read, stream by stream and oldest first."""
 
-    shard: shards.Shard
+    shard: shards.StoredShard
     slots: np.ndarray
     breaks: np.ndarray  # The places in `slots` that do not follow on from the row before.
 
@@ -75,7 +75,9 @@ def read(path: str, options: Options) -> Table:
     return placement.dataset(path, options, common.joined(observed), actions, rewards)
 
 
-def _parts(path: str, found: list[shards.Shard], items: list[str], options: Options) -> list[_Part]:
+def _parts(
+    path: str, found: list[shards.StoredShard], items: list[str], options: Options
+) -> list[_Part]:
     headers = [found[0].saved.column(item, found[0].layout).header for item in items]
     row_bytes = _BOOKKEEPING_BYTES + sum(header.row_bytes for header in headers)
     held = sum(int(np.minimum(s.layout.counts, s.layout.stream_capacity).sum()) for s in found)
