@@ -1,5 +1,6 @@
-"""Real Atari frames from a random policy, recorded once and kept in `benchmarks/.cache`."""
+"""Real Atari and Doom frames from a random policy, recorded once into `benchmarks/.cache`."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 CLASSIC = ("Pong", "Breakout", "Seaquest", "MsPacman")
 BUSY = ("SpaceInvaders", "BeamRider", "Enduro", "Riverraid", "Qbert", "Asterix", "RoadRunner")
+DOOM = ("deadly_corridor", "defend_the_center", "health_gathering", "my_way_home")
 SHAPE = (84, 84)
 CACHE = Path(__file__).parent / ".cache"
 
@@ -16,7 +18,7 @@ CACHE = Path(__file__).parent / ".cache"
 class Steps(NamedTuple):
     """Consecutive steps. Each game's last step is marked terminal."""
 
-    frames: np.ndarray  # [N, 84, 84]
+    frames: np.ndarray  # [N, 84, 84], or [N, 84, 84, 3] from Doom
     actions: np.ndarray
     rewards: np.ndarray
     terminals: np.ndarray
@@ -37,6 +39,11 @@ def busy_mix() -> Steps:
     return _mix(BUSY, 10_000)
 
 
+def camera_mix() -> Steps:
+    """20,000 steps of four ViZDoom scenarios, in colour."""
+    return _mix(DOOM, 5_000)
+
+
 def classic_rows(count: int) -> Iterator[tuple[np.ndarray, int, float, bool]]:
     """The classic mix over and over, read from disk so that it takes no resident memory."""
     return itertools.islice(
@@ -47,7 +54,8 @@ def classic_rows(count: int) -> Iterator[tuple[np.ndarray, int, float, bool]]:
 def recording(game: str, count: int) -> Steps:
     """`count` steps of one game."""
     frames, scalars = _files(game, count)
-    return Steps(np.fromfile(frames, np.uint8).reshape(-1, *SHAPE), **np.load(scalars))
+    shape = (*SHAPE, 3) if game in DOOM else SHAPE
+    return Steps(np.fromfile(frames, np.uint8).reshape(-1, *shape), **np.load(scalars))
 
 
 def _mix(games: Sequence[str], count: int) -> Steps:
@@ -68,14 +76,15 @@ def _files(game: str, count: int) -> tuple[Path, Path]:
     if not scalars.exists():
         print(f"Recording {count:,} steps of {game}", flush=True)
         CACHE.mkdir(exist_ok=True)
-        steps = Steps(*map(np.array, zip(*itertools.islice(_play(game), count), strict=True)))
+        played = _play_doom(game) if game in DOOM else _play_atari(game)
+        steps = Steps(*map(np.array, zip(*itertools.islice(played, count), strict=True)))
         steps.terminals[-1] = True
         steps.frames.tofile(frames)
         np.savez(scalars, actions=steps.actions, rewards=steps.rewards, terminals=steps.terminals)
     return frames, scalars
 
 
-def _play(game: str) -> Iterator[tuple[Any, ...]]:
+def _play_atari(game: str) -> Iterator[tuple[Any, ...]]:
     import ale_py
     import gymnasium
 
@@ -89,3 +98,27 @@ def _play(game: str) -> Iterator[tuple[Any, ...]]:
         following, reward, terminated, truncated, _ = env.step(action)
         yield frame, action, float(np.sign(reward)), terminated or truncated
         frame = env.reset()[0] if terminated or truncated else following
+
+
+def _play_doom(scenario: str) -> Iterator[tuple[Any, ...]]:
+    import cv2
+    import vizdoom
+
+    game = vizdoom.DoomGame()
+    game.load_config(f"{vizdoom.scenarios_path}/{scenario}.cfg")
+    game.set_doom_config_path(str(CACHE / "vizdoom.ini"))
+    game.set_window_visible(False)
+    game.set_screen_format(vizdoom.ScreenFormat.RGB24)
+    game.set_seed(0)
+    with contextlib.chdir(CACHE):  # It makes a folder wherever it starts.
+        game.init()
+    buttons = np.eye(game.get_available_buttons_size())
+    random = np.random.default_rng(0)
+    with contextlib.closing(game):
+        while True:
+            frame = cv2.resize(game.get_state().screen_buffer, SHAPE, interpolation=cv2.INTER_AREA)
+            action = random.integers(len(buttons))
+            reward = game.make_action(buttons[action], 4)
+            yield frame, action, float(np.sign(reward)), game.is_episode_finished()
+            if game.is_episode_finished():
+                game.new_episode()

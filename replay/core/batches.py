@@ -49,16 +49,16 @@ class Batch:
     def _fill(self) -> Arrays:
         if not self.filled:
             gather = self._space.gather
-            if gather.halves:
-                self._helper.run(self._fill_half)
+            if gather.most_parts > 1:
+                self._helper.run(self._fill_part, gather.most_parts)
             else:
                 gather.run()
             self.filled = True
         return self.arrays
 
-    def _fill_half(self, half: int) -> None:
+    def _fill_part(self, part: int, parts: int) -> None:
         """A method, so that the helper keeps the batch's memory in use if the caller is gone."""
-        self._space.gather.halves[half]()
+        self._space.gather.run_part(part, parts)
 
 
 class Planner:

@@ -1,7 +1,8 @@
 """Where a field's rows are kept: what every column offers, and the plain one in memory."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -9,13 +10,43 @@ from replay.core.memory import address_of
 
 # Fills entries from the first so many rows.
 Encode = Callable[[int], object]
+# Does the lines of some moves, from the first number up to the second. It has scratch memory, so
+# only one thread may run it at a time.
+Reader = Callable[[int, int], None]
 
 
-class Place(NamedTuple):
+class Codec(Protocol):
+    """How the rows of one encoded column become records in its chunks, and rows again."""
+
+    cost: int  # About how many times as long as a copy decoding takes.
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that it keeps, beside the chunks."""
+
+    def encoder(
+        self, rows: np.ndarray, streams: np.ndarray, entries: np.ndarray
+    ) -> Callable[[int], bool]:
+        """A function that makes records of the first so many `rows`, and fills their `entries`.
+
+        `rows` are `[N, bytes]`. The function returns False if memory is out.
+        """
+
+    def reader(self, moves: Sequence[Any]) -> Reader:
+        """The reader for some `Move`s out of this column."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Place:
     """Where kernels find a column. The addresses hold for as long as it lives."""
 
     entries: int  # One for each slot: the row itself or, if it is encoded, where its record is.
     chunks: int = 0  # The table of an encoded column's chunks, or else 0.
+    codec: Codec | None = None
+
+    def __iter__(self) -> Iterator[int]:
+        """The two addresses, as the kernels' tables list them."""
+        return iter((self.entries, self.chunks))
 
 
 class Column(Protocol):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from replay.core import gather
-from replay.core.codecs import delta
 from replay.core.codecs.chunks import Chunks, release
-from replay.core.columns import Encode, Place
+from replay.core.codecs.delta import DeltaCodec
+from replay.core.columns import Codec, Encode, Place
 from replay.core.fields import Field
 from replay.core.jit import kernel
 from replay.core.memory import address_of
@@ -20,9 +20,15 @@ _BYTES_AT_ONCE = 1 << 20
 
 
 class EncodedColumn:
-    """Lossless storage for rows that resemble their neighbours. Each slot has an entry."""
+    """Lossless storage, in the records that a codec makes. Each slot has an entry."""
 
-    def __init__(self, field: Field, capacity: int, num_streams: int) -> None:
+    def __init__(
+        self,
+        field: Field,
+        capacity: int,
+        num_streams: int,
+        codec: Callable[[Field, Chunks], Codec] = DeltaCodec,
+    ) -> None:
         self.shape = (capacity, *field.shape)
         self.ndim = len(self.shape)
         self.dtype = field.dtype
@@ -33,6 +39,7 @@ class EncodedColumn:
         self._stream_capacity = capacity // num_streams
         self._entries = np.zeros((capacity, 2), np.uint32)
         self._chunks = Chunks(capacity, num_streams)
+        self._codec = codec(field, self._chunks)
 
     @property
     def rows(self) -> "EncodedColumn":
@@ -40,15 +47,15 @@ class EncodedColumn:
 
     @property
     def nbytes(self) -> int:
-        return self._entries.nbytes + self._chunks.nbytes
+        return self._entries.nbytes + self._chunks.nbytes + self._codec.nbytes
 
     def place(self) -> Place:
-        return Place(address_of(self._entries), address_of(self._chunks.table))
+        return Place(address_of(self._entries), address_of(self._chunks.table), self._codec)
 
     def encoder(self, rows: np.ndarray, streams: np.ndarray) -> tuple[np.ndarray, Encode]:
         entries = np.zeros((len(rows), 2), np.uint32)
         data = rows.reshape(len(rows), -1).view(np.uint8)
-        succeeds = delta.encoder(self._chunks, self._stream_capacity, data, streams, entries)
+        succeeds = self._codec.encoder(data, streams, entries)
 
         def encode(count: int) -> None:
             if not succeeds(count):

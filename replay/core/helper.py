@@ -1,71 +1,96 @@
-"""Sharing a large gather with a second core."""
+"""Sharing a large gather among the cores."""
 
 import contextlib
+import functools
 import os
 import queue
 import threading
 import weakref
 from collections.abc import Callable
 
+_LIMIT = "REPLAY_MAX_THREADS"  # An environment variable, so that worker processes inherit it.
+_DEFAULT_LIMIT = "8"  # A learner and its environments need cores too.
+
 
 class Helper:
-    """A thread that takes half of the work, if it gets to it in time.
+    """Threads that take parts of the work, if they get to them in time.
 
-    It starts on first use, and ends with `close` or when this object is collected. Handing
+    They start as they are needed, and end with `close` or when this object is collected. Handing
     work to a `ThreadPoolExecutor` instead takes some 40 µs longer.
     """
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[_Once | None] = queue.SimpleQueue()
-        self._thread: threading.Thread | None = None
-        self._unstarted = threading.Lock()  # Taken once, for good.
+        self._threads: list[threading.Thread] = []
+        self._most_parts = min(_cores(), _limit())
+        self._process = os.getpid()
+        # None ends a thread, which passes it on to the next.
+        weakref.finalize(self, self._jobs.put, None).atexit = False
 
-    def run(self, half: Callable[[int], None]) -> None:
-        """Calls `half(0)` and `half(1)`, side by side where that is possible."""
-        if self._unstarted.acquire(blocking=False) and _cores() > 1:
-            self._start()
-        job = _Once(half)
+    def run(self, work: Callable[[int, int], None], most_parts: int) -> None:
+        """Calls `work(part, parts)` for each of up to `most_parts`, side by side if possible."""
+        parts = 1 + self._start(min(most_parts, self._most_parts) - 1)
+        jobs = [_Once(functools.partial(work, part, parts)) for part in range(1, parts)]
         try:
-            if self._thread and self._thread.is_alive():  # A fork leaves it behind.
+            for job in reversed(jobs):  # So the caller meets the ones that nobody took first.
                 self._jobs.put(job)
-            half(0)
-            job.run()
+            work(0, parts)
+            for job in jobs:
+                job.run()
         except BaseException:
-            job.run()  # The thread must not go on reading rows that the caller may now overwrite.
+            for job in jobs:  # No thread may go on reading rows that the caller can now overwrite.
+                job.cancel()
             raise
 
-    def _start(self) -> None:
-        thread = threading.Thread(None, _work, "replay-gather", (self._jobs,), daemon=True)
+    def _start(self, wanted: int) -> int:
+        """Starts threads until there are so many, and returns how many can be used."""
+        if os.getpid() != self._process:  # A fork leaves the threads behind.
+            return 0
         with contextlib.suppress(RuntimeError):  # Python is exiting, or has no thread to spare.
-            thread.start()
-            self._thread = thread
-            weakref.finalize(self, self._jobs.put, None)
+            while len(self._threads) < wanted:
+                thread = threading.Thread(None, _work, "replay-gather", (self._jobs,), daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        return min(wanted, len(self._threads))
 
     def close(self) -> None:
-        """Ends the thread. From now on the caller does both halves."""
-        self._unstarted.acquire(blocking=False)
-        if self._thread:
-            self._jobs.put(None)
-            self._thread.join()
+        """Ends the threads. From now on the caller does all the work."""
+        self._most_parts = 1
+        self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
 
 
 class _Once:
-    """The second half: whoever comes first does it, and the other waits."""
+    """A part of the work: whoever comes first does it, and the other waits."""
 
-    def __init__(self, half: Callable[[int], None]) -> None:
-        self._half: Callable[[int], None] | None = half
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work
         self._lock = threading.RLock()
 
     def run(self) -> None:
         with self._lock:
-            if self._half:
-                self._half(1)
-                self._half = None  # An idle helper holds no batch.
+            if self._work:
+                self._work()
+                self._work = None  # An idle thread holds no batch.
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._work = None
 
 
 def _work(jobs: "queue.SimpleQueue[_Once | None]") -> None:
     while job := jobs.get():
-        job.run()
+        with contextlib.suppress(Exception):  # The caller then runs the job, and sees the error.
+            job.run()
+    jobs.put(None)
+
+
+def _limit() -> int:
+    text = os.environ.get(_LIMIT) or _DEFAULT_LIMIT
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f"{_LIMIT} must be a whole number of 1 or more; got {text!r}.")
+    return int(text)
 
 
 def _cores() -> int:

@@ -7,7 +7,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from replay.core.jit import inlined
+
 LINE = 64  # Bytes in a cache line.
+VECTOR = 32  # Bytes in a vector register.
 
 _BYTES = ir.IntType(8).as_pointer()
 _INT32 = ir.IntType(32)
@@ -58,6 +61,12 @@ def clear_bytes(context: Any, target: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64), generate
 
 
+@inlined
+def is_zero(address: int, size: int) -> bool:
+    """Whether so many bytes, at least one, are zero: the first is, and each equals the next."""
+    return pointer(address, np.uint8)[0] == 0 and memcmp(address, address + 1, size - 1) == 0
+
+
 @intrinsic
 def prefetch(context: Any, address: Any) -> Any:
     """Starts to bring a line into the second-level cache. Any address will do."""
@@ -84,27 +93,88 @@ def weave(context: Any, target: Any, sources: Any, offset: Any, width: Any) -> A
     lanes = items * lanes_per_item
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def shuffle(left: Any, right: Any, order: list[int]) -> Any:
-            mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
-            return builder.shuffle_vector(left, right, mask)
-
         def load(source: int) -> Any:
             start = builder.add(builder.extract_value(arguments[1], source), arguments[2])
-            vector = ir.VectorType(ir.IntType(8 * lane_bytes), lanes)
-            return builder.load(builder.inttoptr(start, vector.as_pointer()), align=1)
+            return _load(builder, start, lanes, lane_bytes)
 
         parts = list(map(load, range(sources.count)))
         while len(parts) > 2:  # Joins them in pairs; a shuffle takes two vectors of one length.
             parts += parts[-1:] * (len(parts) % 2)
             joined = list(range(2 * parts[0].type.count))
-            parts = [shuffle(parts[i], parts[i + 1], joined) for i in range(0, len(parts), 2)]
+            parts = [_shuffle(builder, joined, *parts[i : i + 2]) for i in range(0, len(parts), 2)]
         order = [
             source * lanes + item * lanes_per_item + lane
             for item in range(items)
             for source in range(sources.count)
             for lane in range(lanes_per_item)
         ]
-        woven = shuffle(parts[0], parts[1], order)
-        builder.store(woven, builder.inttoptr(arguments[0], woven.type.as_pointer()), align=1)
+        _store(builder, arguments[0], _shuffle(builder, order, *parts))
 
     return types.void(types.int64, sources, types.int64, width), generate
+
+
+@intrinsic(prefer_literal=True)
+def spread(context: Any, target: Any, source: Any, depth: Any, width: Any) -> Any:
+    """`weave` for `depth` equal sources, with a constant `width` that divides `LINE`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        items = _load(builder, arguments[1], LINE)
+        _store(builder, arguments[0], _repeat(builder, items, depth, width))
+
+    return types.void(types.int64, types.int64, depth, width), generate
+
+
+@intrinsic(prefer_literal=True)
+def xor_spread(context: Any, target: Any, word: Any, first: Any, depth: Any, width: Any) -> Any:
+    """XORs a 4-byte word into frames `first` and later of a woven stack, in one vector step.
+
+    `target` is where the stack has that word of its frames. The constant `width` divides 4.
+    """
+    size = 4 * depth.literal_value
+    frames = [byte // width.literal_value % depth.literal_value for byte in range(size)]
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        byte = ir.IntType(8)
+        items = _repeat(
+            builder, builder.bitcast(arguments[1], ir.VectorType(byte, 4)), depth, width
+        )
+        firsts = _shuffle(
+            builder, [0] * size, builder.bitcast(arguments[2], ir.VectorType(byte, 1))
+        )
+        chosen = builder.icmp_unsigned(">=", ir.Constant(items.type, frames), firsts)
+        change = builder.and_(items, builder.sext(chosen, items.type))
+        _store(builder, arguments[0], builder.xor(_load(builder, arguments[0], size), change))
+
+    return types.void(types.int64, types.uint32, types.uint8, depth, width), generate
+
+
+@intrinsic
+def add_bytes(context: Any, target: Any, left: Any, right: Any) -> Any:
+    """Adds `VECTOR` bytes to as many others, each modulo 256."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        left, right = (_load(builder, address, VECTOR) for address in arguments[1:])
+        _store(builder, arguments[0], builder.add(left, right))
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+def _load(builder: Any, address: Any, lanes: int, lane_bytes: int = 1) -> Any:
+    vector = ir.VectorType(ir.IntType(8 * lane_bytes), lanes)
+    return builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
+
+
+def _store(builder: Any, address: Any, vector: Any) -> None:
+    builder.store(vector, builder.inttoptr(address, vector.type.as_pointer()), align=1)
+
+
+def _shuffle(builder: Any, order: list[int], *vectors: Any) -> Any:
+    """The lanes that `order` names, out of one vector or of two that follow each other."""
+    mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
+    return builder.shuffle_vector(vectors[0], vectors[-1], mask)
+
+
+def _repeat(builder: Any, vector: Any, depth: Any, width: Any) -> Any:
+    """Each item of `width` bytes, `depth` times over. Both are numba's literals."""
+    items = np.arange(vector.type.count).reshape(-1, width.literal_value)
+    return _shuffle(builder, items.repeat(depth.literal_value, 0).ravel().tolist(), vector)

@@ -8,12 +8,13 @@ allocating and freeing, so an interrupt cannot come between them. At worst it dr
 was not stored yet, whose chunk then stays for as long as the column does.
 """
 
+import math
 import weakref
 from typing import Any
 
 import numpy as np
 
-from replay.core.jit import kernel, prepared
+from replay.core.jit import inlined, kernel, prepared
 from replay.core.memory import free, malloc, pointer
 
 # A line of the table of chunks: the chunk's memory, the entries and writers that use it, its size,
@@ -23,7 +24,7 @@ _FIRST_FREE, _HIGHEST = ADDRESS, _BYTES  # Line 0 is no chunk, and keeps these t
 # A stream's writer: its chunk, the bytes used in it and its size, and the bytes of all its chunks.
 # What follows is the codec's own, and is zero in a new chunk.
 CHUNK, USED, SIZE, HELD, FIRST_OWN = range(5)
-_WRITER_SIZE = FIRST_OWN + 4
+_WRITER_SIZE = FIRST_OWN + 5
 
 _LARGE_CHUNK = 1 << 20
 _SPARE_LINES = 1 << 17  # For the chunks of entries that are on their way to a slot.
@@ -36,6 +37,7 @@ class Chunks:
         # Lines are reused from the top, so most of the table is never touched.
         self.table = np.zeros((capacity + num_streams + _SPARE_LINES, 4), np.int64)
         self.writers = np.zeros((num_streams, _WRITER_SIZE), np.int64)
+        self.stream_capacity = capacity // num_streams
         weakref.finalize(self, prepared(_free_all, self.table)).atexit = False
 
     @property
@@ -43,7 +45,7 @@ class Chunks:
         return int(self.writers[:, HELD].sum())
 
 
-@kernel
+@inlined
 def line_of(table: int, number: int) -> Any:
     """A pointer to a chunk's line, in the table at this address."""
     return pointer(table + 32 * number, np.int64)
@@ -66,10 +68,12 @@ def release(table: int, number: int) -> None:
 @kernel
 def start_chunk(table: np.ndarray, writer: np.ndarray, record: int, stream_capacity: int) -> bool:
     """Gives a writer a new chunk, for records of up to `record` bytes. False if memory is out."""
-    # A chunk is a small share of its stream, since the first and the last are partly empty.
+    # A stream's first and last chunks are partly empty, and each may start with a whole frame. The
+    # square root balances those two costs, and the capacity bounds the first for noise.
+    best = min(int(math.sqrt(2 * writer[HELD] / record)), stream_capacity // 64)
     fewest = min(8, max(2, stream_capacity // 32))
     most = max(16, _LARGE_CHUNK // record)
-    size = record * min(most, max(fewest, writer[HELD] // record // 64))
+    size = record * min(most, max(fewest, best))
     number = table[0, _FIRST_FREE] or table[0, _HIGHEST] + 1
     address = malloc(size) if number < len(table) else 0
     if not address:
