@@ -38,10 +38,13 @@ EXTRAS["dev"] = [
 EXTRAS["bench"] = [
     *FEATURES,
     "cpprb>=11",
+    "sb3-extra-buffers>=0.5",
     "stable-baselines3>=2.7",
     # TorchRL's sum tree is compiled against one release of torch.
     "torch==2.14.*",
     "torchrl==0.15.*",
+    "vizdoom>=1.2.4",
+    "zstandard",
 ]
 
 setup(
@@ -63,6 +66,7 @@ setup(
     },
     install_requires=[
         "absl-py>=2.1",
+        "cramjam>=2.9",
         "gin-config>=0.5",
         "gymnasium>=1.1",
         "isal>=1.7",

@@ -49,7 +49,7 @@ class OutOfGraphReplayBuffer(DopamineBuffer):
         compression_level: Of checkpoints: 0 to 3 are fast, and 4 to 9 smaller but slow.
         seed: For the buffer's own generator. None takes one from numpy's global state.
         num_streams: How many environments add to the buffer.
-        storage: "memory", "compressed", or "disk" with `storage_dir`.
+        storage: "memory", "compressed", "zstd", or "disk" with `storage_dir`.
         channels_first: Put the stack axis before a frame's axes instead of after them.
         lock: Guards adding, sampling, saving and loading. By default the buffer makes one.
         use_contiguous_trajectories: Each thread's episode is written whole, when it ends.

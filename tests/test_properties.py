@@ -20,7 +20,7 @@ from tests.helpers import assert_same, stored_as
 from tests.model import Model
 
 GAMMA, IMAGE = 0.5, (13, 11)  # Of uint16: large enough to be compressed, and not whole words.
-STORAGES = st.sampled_from(["memory", "compressed", "disk"])
+STORAGES = st.sampled_from(["memory", "compressed", "zstd", "disk"])
 
 
 def image(number):

@@ -55,7 +55,7 @@ class ReplayBuffer(Source):
         prioritized: Draw each step in proportion to `priority ** alpha`.
         beta: The exponent of a batch's `weights`. Assign to `beta` to anneal it.
         num_streams: How many environments add to the buffer.
-        storage: "memory", "compressed", or "disk" with `storage_dir`.
+        storage: "memory", "compressed", "zstd", or "disk" with `storage_dir`.
         seed: For the buffer's own generator. None takes one from numpy's global state.
     """
 

@@ -4,19 +4,23 @@ import mmap
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
 import psutil
 
-from replay.core.columns import Column, MemoryColumn
+from replay.core.codecs.chunks import Chunks
+from replay.core.codecs.delta import DeltaCodec
+from replay.core.codecs.zstd import ZstdCodec
+from replay.core.columns import Codec, Column, MemoryColumn
 from replay.core.disk import DiskColumn, prepare_directory
 from replay.core.encoded import MIN_ROW_BYTES, EncodedColumn
 from replay.core.fields import Field
 from replay.util.paths import Location, local_path, path_or_url
 
-KINDS = ("memory", "compressed", "disk")
+_CODECS: dict[str, Callable[[Field, Chunks], Codec]] = {"compressed": DeltaCodec, "zstd": ZstdCodec}
+KINDS = ("memory", *_CODECS, "disk")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -36,10 +40,10 @@ def make_columns(
         return _on_disk(fields, capacity, local_path(directory, "storage_dir").absolute())
     if directory is not None:
         warnings.warn(f"storage_dir has no effect with storage={kind!r}.", stacklevel=2)
-    packed = {f.name for f in fields if kind == "compressed" and f.nbytes >= MIN_ROW_BYTES}
+    packed = {f.name for f in fields if kind in _CODECS and f.nbytes >= MIN_ROW_BYTES}
     _warn_if_too_large(capacity * sum(f.nbytes for f in fields if f.name not in packed))
     return {
-        field.name: EncodedColumn(field, capacity, num_streams)
+        field.name: EncodedColumn(field, capacity, num_streams, _CODECS[kind])
         if field.name in packed
         else MemoryColumn(_zeros(field, capacity))
         for field in fields
@@ -101,7 +105,7 @@ def _warn_if_too_large(needed: int) -> None:
         warnings.warn(
             f"When full, this replay buffer needs {needed / 1e9:,.2f} GB of memory, but only "
             f"{available / 1e9:,.2f} GB of RAM is available. Lower the capacity, or use "
-            "storage='compressed' or storage='disk'.",
+            "storage='compressed', 'zstd' or 'disk'.",
             RuntimeWarning,
             stacklevel=2,
         )

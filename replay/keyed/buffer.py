@@ -40,7 +40,7 @@ class ReplayBuffer(Picklable):
         Nstep: A dict of `size`, and optionally `gamma`, `rew`, `next` and `discount`.
         mmap_prefix: Keep each field in the file `<prefix>_<name>.dat`.
         seed: For the buffer's own generator. None takes one from numpy's global state.
-        storage: "memory", "compressed", or "disk" with `storage_dir`.
+        storage: "memory", "compressed", "zstd", or "disk" with `storage_dir`.
     """
 
     _OWN = frozenset({"_layout", "_store", "_intake"})

@@ -60,7 +60,7 @@ class FixedReplayBuffer(Source, Picklable):
         suffixes: The shards to use, if not all.
         max_shards: The most that are in memory, including the one that is being loaded.
         swap_period: After this many batches, the next shard replaces the one held longest.
-        storage: "compressed" or "memory".
+        storage: "compressed", "zstd" or "memory".
         num_actions: If given, a shard with an action outside `[0, num_actions)` is refused.
 
     Attributes:
@@ -94,8 +94,8 @@ class FixedReplayBuffer(Source, Picklable):
 
     def _build(self, given: dict[str, Any]) -> None:
         """The work of the constructor, which gin does not reach."""
-        if (storage := given["storage"]) not in ("compressed", "memory"):
-            raise ValueError(f"storage must be 'compressed' or 'memory', got {storage!r}.")
+        if (storage := given["storage"]) not in ("compressed", "zstd", "memory"):
+            raise ValueError(f"storage must be 'compressed', 'zstd' or 'memory', got {storage!r}.")
         arguments.check_window(given["update_horizon"], given["gamma"])
         for name in "batch_size", "update_horizon", "max_shards", "swap_period":
             given[name] = whole_number(name, given[name])

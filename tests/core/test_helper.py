@@ -1,7 +1,8 @@
-"""Large gathers, which two threads share."""
+"""Large gathers, which several threads share."""
 
 import gc
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ FRAMES = np.random.default_rng(0).integers(256, size=(40, 96, 96), dtype=np.uint
 @pytest.fixture(autouse=True)
 def two_cores(monkeypatch):
     monkeypatch.setattr(helper, "_cores", lambda: 2)
+    monkeypatch.delenv("REPLAY_MAX_THREADS", raising=False)
 
 
 def filled(**options):
@@ -31,9 +33,10 @@ def started_by(work):
     return set(threading.enumerate()) - before
 
 
-@pytest.mark.parametrize("storage", ["memory", "compressed"])
+@pytest.mark.parametrize("storage", ["memory", "compressed", "zstd"])
 @pytest.mark.parametrize("channels_first", [False, True])
-def test_both_halves_of_a_large_batch_are_right(storage, channels_first):
+def test_all_parts_of_a_large_batch_are_right(storage, channels_first, monkeypatch):
+    monkeypatch.setattr(helper, "_cores", lambda: 3)
     padded = np.concatenate([np.zeros((3, 96, 96), np.uint8), FRAMES])
     with filled(storage=storage, channels_first=channels_first) as buffer:
         for _ in range(10):
@@ -52,6 +55,58 @@ def test_only_a_large_batch_starts_the_thread_and_close_ends_it():
     buffer.close()
     assert not thread.is_alive()
     assert not started_by(buffer.sample)
+
+
+@pytest.mark.parametrize(
+    ("cores", "limit", "size", "threads"),
+    [(5, "", 256, 5), (64, "", 256, 8), (64, "10", 256, 10), (5, "1", 256, 1), (64, "", 65, 3)],
+)
+def test_threads_are_limited_by_the_cores_the_setting_and_the_work(
+    cores, limit, size, threads, monkeypatch
+):
+    monkeypatch.setattr(helper, "_cores", lambda: cores)
+    monkeypatch.setenv("REPLAY_MAX_THREADS", limit)
+    with filled() as buffer:
+        started = started_by(lambda: buffer.sample(size))
+    assert 1 + len(started) == threads
+    assert not any(thread.is_alive() for thread in started)
+
+
+@pytest.mark.parametrize("limit", ["0", "-1", "many"])
+def test_a_bad_limit_is_refused_by_name(limit, monkeypatch):
+    monkeypatch.setenv("REPLAY_MAX_THREADS", limit)
+    with pytest.raises(ValueError, match="REPLAY_MAX_THREADS"):
+        filled()
+
+
+def test_after_an_interrupt_no_part_is_still_running():
+    began = threading.Event()
+    ended = []
+
+    def work(part, parts):
+        if part == 0:
+            began.wait(10)
+            raise KeyboardInterrupt
+        began.set()
+        time.sleep(0.05)
+        ended.append(part)
+
+    with pytest.raises(KeyboardInterrupt):
+        helper.Helper().run(work, 2)
+    assert ended == [1]
+
+
+def test_an_error_in_another_thread_reaches_the_caller():
+    failed = threading.Event()
+
+    def work(part, parts):
+        if part == 1:
+            failed.set()
+            raise MemoryError
+        failed.wait(10)
+
+    with pytest.raises(MemoryError):
+        helper.Helper().run(work, 2)
 
 
 def test_the_thread_ends_with_a_dropped_buffer():
