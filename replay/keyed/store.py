@@ -58,8 +58,8 @@ class KeyedStore:
         )
         self._overlaps = self.empty_overlaps()
         self._as_given = not (self._overlaps or layout.discount_key)
-        # While rows are being added: their position, and the call that tells the overlaps of them.
-        self._unnoted: tuple[int, Callable[[], None]] | None = None
+        # While rows are being added: their position, the method that notes them, and their values.
+        self._unnoted: tuple[int, Callable[..., None], Mapping[str, Any]] | None = None
 
     @property
     def added(self) -> int:
@@ -134,27 +134,22 @@ class KeyedStore:
         values: Mapping[str, Any],
     ) -> None:
         """Calls the engine's `add`, and then `note` on each overlap: both, or neither."""
-        overlaps = self.overlaps
-        position = self._counts[0]
-
-        def note_all() -> None:
-            for name, overlap in overlaps.items():
-                note(overlap, position, values[name], values.get(f"next_{name}"))
-
+        self._catch_up()
         try:
-            self._unnoted = position, note_all
+            self._unnoted = self._counts[0], note, values
             add(0, columns, flags)
-            note_all()
-            self._unnoted = None
+            self._catch_up()
         except BaseException:
             self._catch_up()  # Now, since the caller may go on to change its arrays.
             raise
 
     def _catch_up(self) -> None:
+        """Tells the overlaps of the rows of the latest add, if the engine has stored them."""
         if self._unnoted is not None:
-            position, note_all = self._unnoted
-            if self.added > position:
-                note_all()
+            position, note, values = self._unnoted
+            if self._counts[0] > position:
+                for name, overlap in self._overlaps.items():
+                    note(overlap, position, values[name], values.get(f"next_{name}"))
             self._unnoted = None
 
     def _columns(self, values: Mapping[str, Any], discount: Any) -> list[Any]:

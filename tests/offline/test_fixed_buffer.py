@@ -8,10 +8,11 @@ import threading
 import time
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 
-from replay import ReplayBuffer, StagingArea, WrappedReplayBuffer
+from replay import ReplayBuffer, StagingArea, WrappedReplayBuffer, checkpoint
 from replay.offline import FixedReplayBuffer, fixed_buffer, load_dataset
 from replay.offline.rotation import shards_of
 from replay.util import nest
@@ -312,3 +313,14 @@ def test_assigning_a_fixed_setting_warns(folder):
     for name in "gamma", "_gamma", "update_horizon":
         with pytest.warns(UserWarning, match=f"Assigning {name} has no effect"):
             setattr(buffer, name, 0.9)
+
+
+def test_bfloat16_comes_back_as_numbers(tmp_path):
+    buffer = counter(observation_dtype=ml_dtypes.bfloat16, reward_dtype=ml_dtypes.bfloat16)
+    for terminal in False, True:
+        buffer.add([0.25], 0, 0.5, terminal)
+    buffer.save(tmp_path, 0)
+    state = FixedReplayBuffer(tmp_path).sample(1)["state"]
+    assert (state.dtype, state.item()) == (ml_dtypes.bfloat16, 0.25)
+    assert load_dataset(tmp_path).observations[0].item() == 0.25
+    assert checkpoint.describe(tmp_path, 0)["returns"]["mean"] == 1

@@ -70,7 +70,8 @@ def read(path: str, options: Options) -> Table:
     targets = np.full(len(flags), -1)
     targets[real] = placement.targets
     *observed, actions, rewards = (
-        _column(parts, names.column(name), targets, placement.size) for name in wanted
+        _widened(_column(parts, names.column(name), targets, placement.size), found[0], name)
+        for name in wanted
     )
     return placement.dataset(path, options, common.joined(observed), actions, rewards)
 
@@ -143,6 +144,12 @@ def _column(parts: list[_Part], item: str, targets: np.ndarray, size: int) -> np
             for where, rows in part.blocks(item, places):
                 common.put(out, where, rows)
     return out
+
+
+def _widened(column: np.ndarray, shard: shards.StoredShard, name: str) -> np.ndarray:
+    """A dtype that npy cannot name, such as bfloat16, becomes float32 without loss."""
+    dtype = shard.saved.field(name).dtype
+    return column if dtype == column.dtype else column.view(dtype).astype(np.float32)
 
 
 def write(dataset: Table, path: str, stack_size: int | None) -> None:
