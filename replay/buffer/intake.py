@@ -37,8 +37,12 @@ class Intake:
     def one(self, given: tuple[Any, ...], extras: Mapping[str, Any], priority: Any) -> list[Any]:
         """One transition."""
         if extras or self._extras or self._nested:
-            given = self._flattened(given, extras)
-        transition = list(map(operator.call, self._checks, given))
+            transition = list(map(operator.call, self._checks, self._flattened(given, extras)))
+        else:  # Plain calls take half the time.
+            now, after, action, reward, terminated, truncated = self._checks
+            transition = [now(given[0]), after(given[1]), action(given[2]), reward(given[3])]
+            transition.append(given[4] is not False and terminated(given[4]))
+            transition.append(given[5] is not False and truncated(given[5]))
         if self._priorities is None and priority is None:
             transition.append(0.0)
         else:

@@ -15,7 +15,7 @@ from replay.core.encoded import EncodedColumn
 from replay.core.episodes import Episodes
 from replay.core.fields import Field
 from replay.core.helper import Helper
-from replay.core.inbox import Inbox, append_rows, clear_rows, for_single_items
+from replay.core.inbox import Inbox, append_rows, clear_rows, first_lines
 from replay.core.jit import prepared
 from replay.core.priorities import Priorities, PriorityArrays
 from replay.core.randomness import Randomness
@@ -109,8 +109,8 @@ class Engine:
             if not self.overwrite:
                 self.require_room(stream, self.rows_needed(stream, 1))
             rows = self._rows or self._room_for(1)
-            for column, items in rows.single_items:
-                items[0] = values[column]
+            for column, target, index in rows.first_lines:
+                target[index] = values[column]
             rows.first_stream[0] = stream
             rows.first_flags[0] = flags
             rows.first_priority[0] = priority
@@ -266,7 +266,7 @@ class _Rows(Inbox):
         super().__init__(engine.ring, engine.ring.fields, size)
         self.flags = np.zeros(size, np.uint8)
         self.priorities = np.zeros(size)
-        self.single_items = list(enumerate(map(for_single_items, self.values)))
+        self.first_lines = first_lines(self.values)
         self.first_stream = self.streams.data
         self.first_flags = self.flags.data
         self.first_priority: Any = self.priorities.data

@@ -51,9 +51,17 @@ class Inbox:
         self.table = np.array(table, np.int64).reshape(-1, 4)
 
 
-def for_single_items(values: np.ndarray) -> Any:
-    """A memoryview, where there can be one: it stores a number in a third of numpy's time."""
-    return values.data if values.ndim == 1 and values.dtype.char in "?bhilqBHILQfd" else values
+def first_lines(arrays: Iterable[np.ndarray]) -> list[tuple[int, Any, Any]]:
+    """For each array: its place, and a target and an index that assign to its first line quickest.
+
+    A memoryview stores a number in a third of numpy's time, and a view needs no indexing.
+    """
+    return [
+        (place, array.data, 0)
+        if array.ndim == 1 and array.dtype.char in "?bhilqBHILQfd"
+        else (place, array[0, ...], ...)
+        for place, array in enumerate(arrays)
+    ]
 
 
 @kernel

@@ -27,7 +27,7 @@ from replay.core.episodes import (
     set_flags,
 )
 from replay.core.fields import Field
-from replay.core.inbox import Inbox, for_single_items, store_line
+from replay.core.inbox import Inbox, first_lines, store_line
 from replay.core.jit import inlined, kernel, prepared
 from replay.core.memory import address_of, clear_bytes, copy_bytes, memcmp, pointer
 from replay.core.priorities import PriorityArrays, set_priority
@@ -78,8 +78,8 @@ class TransitionWriter:
         """Adds one transition."""
         steps = self._single
         with self._engine.lock:
-            for place, items in steps.single_items:
-                items[0] = transition[place]
+            for place, target, index in steps.first_lines:
+                target[index] = transition[place]
             steps.first_stream[0] = stream
             self._store(steps, 1, steps.most_rows)
 
@@ -118,8 +118,10 @@ class TransitionWriter:
         return frames
 
     def _store(self, steps: "_Steps", count: int, rows: int) -> None:
-        frames = self._split(steps, count)
         self._engine.before_adding(rows)
+        if steps.is_plain and steps.split_and_commit(count):  # One call instead of two.
+            return
+        frames = self._split(steps, count)
         for encode in steps.frames.encoders:
             encode(frames)
         for encode in steps.values.encoders:
@@ -128,7 +130,7 @@ class TransitionWriter:
 
 
 class _Steps:
-    """Room for `size` transitions, with the two kernels that store them."""
+    """Room for `size` transitions, with the kernels that store them."""
 
     def __init__(
         self, engine: Engine, parts: Sequence[Part], latest: list[np.ndarray], size: int
@@ -143,7 +145,7 @@ class _Steps:
         ends = np.zeros((2, size), np.bool_)  # Terminated, and truncated.
         priorities = np.zeros(size)
         self.arrays = [*now, *after, *self.values.values, *ends, priorities]
-        self.single_items = list(enumerate(map(for_single_items, self.arrays)))
+        self.first_lines = first_lines(self.arrays)
         self.first_stream = self.values.streams.data
 
         self._masks = list(map(_shared_bytes, parts))
@@ -159,6 +161,9 @@ class _Steps:
         self.split = prepared(_split, *common, self.frames.streams, later=(0,))
         stored = engine.priority_arrays, priorities, self.frames.table, self.values.table
         self.commit = prepared(_commit, *common, *stored, later=(0,))
+        self.is_plain = not (self.frames.encoders or self.values.encoders)
+        both = common, self.frames.streams, stored
+        self.split_and_commit = prepared(_split_and_commit, *both, later=(0,))
 
 
 def _shared_bytes(part: Part) -> np.ndarray:
@@ -292,3 +297,14 @@ def _commit(
         for part in range(len(parts)):
             size = parts[part, _BYTES]
             copy_bytes(parts[part, _LATEST] + stream * size, parts[part, _NEXT] + step * size, size)
+
+
+@kernel
+def _split_and_commit(
+    common: tuple[Any, ...], frame_streams: np.ndarray, stored: tuple[Any, ...], count: int
+) -> bool:
+    """Both, for columns that need no encoding in between. False if a stack does not slide."""
+    if _split(*common, frame_streams, count) < 0:
+        return False
+    _commit(*common, *stored, count)
+    return True
