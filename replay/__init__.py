@@ -1,5 +1,9 @@
 """Experience replay for reinforcement learning. Importing it does not import TensorFlow."""
 
+import gin
+
+from replay.buffer.hindsight import Hindsight
+from replay.buffer.mix import Mix
 from replay.buffer.replay_buffer import ReplayBuffer
 from replay.circular_replay_buffer import (
     OutOfGraphReplayBuffer,
@@ -13,7 +17,13 @@ from replay.prioritized_replay_buffer import (
 from replay.staging import StagingArea
 from replay.util import nest as nest  # The first release had it here.
 
+# As in `WrappedReplayBuffer.wrapped_memory = @replay.Hindsight()`. The classes stay as they are.
+gin.external_configurable(Hindsight, module="replay")
+gin.external_configurable(Mix, module="replay")
+
 __all__ = [
+    "Hindsight",
+    "Mix",
     "OutOfGraphPrioritizedReplayBuffer",
     "OutOfGraphReplayBuffer",
     "ReplayBuffer",

@@ -57,6 +57,7 @@ class OutOfGraphReplayBuffer(DopamineBuffer):
         num_actions: If given, discrete actions outside `[0, num_actions)` are refused.
         padding: What stands before an episode's first frame: "zero", or "repeat" for that frame.
         stacked: Observations arrive as stacks, joined along the last axis or else the first.
+        sample_defaults: `newest` or `replace`, for the calls of `sample` that do not give them.
     """
 
     _priority_settings: Mapping[str, float] = types.MappingProxyType({})
@@ -92,6 +93,7 @@ class OutOfGraphReplayBuffer(DopamineBuffer):
         num_actions: int | None = None,
         padding: str = "zero",
         stacked: bool = False,
+        sample_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         self._build_buffer({**locals(), **self._priority_settings})
 
@@ -145,6 +147,7 @@ class WrappedReplayBuffer(Wrapper):
         num_actions: int | None = None,
         padding: str = "zero",
         stacked: bool = False,
+        sample_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         given = dict(locals())
         self._wrap(arguments.memory_for_wrapper(OutOfGraphReplayBuffer, given), given)

@@ -18,7 +18,7 @@ from replay.circular_replay_buffer import (
 from replay.compat import arguments, overrides
 from replay.compat.base import NO_LOCK
 from replay.core.priorities import Priorities
-from replay.graph import tensors
+from replay.graph import ops, tensors
 from replay.sum_tree import SumTree
 
 __all__ = ["OutOfGraphPrioritizedReplayBuffer", "ReplayElement", "WrappedPrioritizedReplayBuffer"]
@@ -69,6 +69,7 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
         num_actions: int | None = None,
         padding: str = "zero",
         stacked: bool = False,
+        sample_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         given = dict(locals())
         self._priority_settings = {"alpha": alpha, "beta": beta}
@@ -87,11 +88,6 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
     @beta.setter
     def beta(self, beta: float) -> None:
         self._plain_buffer.beta = beta
-
-    @property
-    def dropped_updates(self) -> int:
-        """How many updates came too late, for a row that had been overwritten."""
-        return self._plain_buffer.dropped_updates
 
     @property
     def _priorities(self) -> Priorities:
@@ -119,7 +115,7 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
         have key -1 and are ignored.
         """
         with self._lock or NO_LOCK, self._engine.lock:
-            slots, values = self._plain_buffer._still_held(keys, priorities)
+            slots, values = self._plain_buffer._updates.of_priorities(keys, priorities)
             if overrides.is_replaced(self, "set_priority"):
                 self.set_priority(slots.astype(np.int32), values)
             else:
@@ -190,6 +186,7 @@ class WrappedPrioritizedReplayBuffer(WrappedReplayBuffer):
         num_actions: int | None = None,
         padding: str = "zero",
         stacked: bool = False,
+        sample_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         # The parent's constructor is skipped, so that its gin bindings do not reach this class.
         given = dict(locals())
@@ -209,15 +206,11 @@ class WrappedPrioritizedReplayBuffer(WrappedReplayBuffer):
         self._before_change()
         self.memory.beta = beta
 
-    @property
-    def dropped_updates(self) -> int:
-        return self.memory.dropped_updates
-
     def update_priorities(self, keys: Any, priorities: Any) -> Any:
         """`memory.update_priorities`: at once for arrays, and as an op for a graph's tensors."""
         if any(map(tensors.tensorflow().is_symbolic_tensor, (keys, priorities))):
             inputs = [keys, priorities]
-            return tensors.python_op(self._update, inputs, [], "prioritized_replay_update_py_func")
+            return ops.python_op(self._update, inputs, [], "prioritized_replay_update_py_func")
         return self._update(keys, priorities)
 
     def _update(self, keys: Any, priorities: Any) -> None:
@@ -232,14 +225,14 @@ class WrappedPrioritizedReplayBuffer(WrappedReplayBuffer):
             self.memory.set_priority(indices.numpy(), priorities.numpy())
 
         name = "prioritized_replay_set_priority_py_func"
-        return tensors.python_op(call, [indices, priorities], [], name)
+        return ops.python_op(call, [indices, priorities], [], name)
 
     def tf_get_priority(self, indices: Any) -> Any:
         """A tensor of `memory.get_priority`."""
         tf = tensors.tensorflow()
         indices = tf.convert_to_tensor(indices)
         name = "prioritized_replay_get_priority_py_func"
-        result = tensors.python_op(
+        result = ops.python_op(
             lambda slots: self.memory.get_priority(slots.numpy()), [indices], tf.float32, name
         )
         result.set_shape(indices.shape)

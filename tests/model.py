@@ -4,6 +4,7 @@ Every row is known by a number, and a test derives the row's frames, action and 
 Number 0 stands for zeros.
 """
 
+import itertools
 from dataclasses import dataclass, field
 
 
@@ -22,6 +23,19 @@ class Transition:
     window: list
     next_state: list
     terminal: bool
+
+
+@dataclass
+class Entry:
+    """A row of a trajectory."""
+
+    row: Row | None  # None for one that is made up, after a terminal.
+    episode: list
+    state: list
+    needs: list  # The frames that must still be held. A made-up row needs those of its step.
+    is_first: bool
+    is_last: bool
+    is_terminal: bool
 
 
 class Model:
@@ -75,6 +89,63 @@ class Model:
             terminal,
         )
 
+    def before_start(self, episode):
+        """The numbers of the frames that stand before an episode's first."""
+        return [0] * (self.stack_size - 1)
+
+    def newest_steps(self, count):
+        share = max(1, count // max(1, sum(map(bool, self.streams))))
+        steps = ([row.number for row in rows if row and not row.final] for rows in self.streams)
+        return {number for numbers in steps for number in numbers[-share:]}
+
+    def entries(self, stream):
+        """Every row of a stream that a trajectory could ever hold."""
+        for row in self.streams[stream]:
+            if row is None or not row.episode or row.episode[0].final:
+                continue
+            episode, step = row.episode, row.episode.index(row)
+            frames = [*self.before_start(episode), *(each.number for each in episode), 0]
+            state = frames[step : step + self.stack_size]
+            yield Entry(
+                row,
+                episode,
+                state,
+                state,
+                not step,
+                row.final,
+                step > 0 and episode[step - 1].terminal,
+            )
+            if row.terminal and row is episode[-1]:
+                yield Entry(None, episode, frames[-self.stack_size :], state, False, True, True)
+
+    def trajectories(self, length, burn_in, cross_episodes, full, stride):
+        """What `sample_trajectories` may give, by its anchor's number. None is padding."""
+        numbers = {row.number for row in self.held().values()} | {0}
+        found = {}
+        for stream in range(len(self.streams)):
+            entries = list(self.entries(stream))
+            whole = {id(entry) for entry in entries if set(entry.needs) <= numbers}
+            for at, anchor in enumerate(entries):
+
+                def belongs(entry, anchor=anchor, whole=whole):
+                    return id(entry) in whole and (
+                        cross_episodes or entry.episode is anchor.episode
+                    )
+
+                if (
+                    anchor.is_last
+                    or not belongs(anchor)
+                    or anchor.episode.index(anchor.row) % stride
+                ):
+                    continue
+                ahead = list(itertools.takewhile(belongs, entries[at : at + length]))
+                behind = list(itertools.takewhile(belongs, entries[:at][::-1][:burn_in]))[::-1]
+                rows = [None] * (burn_in - len(behind)) + behind + ahead
+                rows += [None] * (length - len(ahead))
+                if not ((full and len(ahead) < length) or (cross_episodes and None in rows)):
+                    found[anchor.row.number] = rows
+        return found
+
     def strict_slots(self):
         """What `sample_transition_batch` may draw."""
         valid = set()
@@ -112,6 +183,14 @@ class TransitionModel(Model):
         step.episode.append(rows[-1])
         if not (terminated or truncated):
             self.unended[stream] = rows[-1]
+
+    def before_start(self, episode):
+        return self.before[episode[0]]
+
+    def entries(self, stream):
+        return (
+            entry for entry in super().entries(stream) if entry.row is not self.unended.get(stream)
+        )
 
     def end_episode(self, stream):
         self.unended.pop(stream, None)

@@ -76,6 +76,9 @@ PLAIN_CALLS = {
     "end_episode": lambda buffer: buffer.end_episode(),
     "update_priorities": lambda buffer: buffer.update_priorities(np.arange(60), np.arange(60)),
     "sample": lambda buffer: buffer.sample(),
+    "update": lambda buffer: buffer.update(np.arange(60), reward=np.arange(60)),
+    "sample with options": lambda buffer: buffer.sample(2, gamma=0.5, newest=9, replace=False),
+    "sample_trajectories": lambda buffer: buffer.sample_trajectories(2, 3, stride=2),
     "sample_sequences": lambda buffer: buffer.sample_sequences(4, 2),
 }
 

@@ -18,6 +18,7 @@ from replay import (
 from replay.util import nest
 from tests.helpers import assert_same, stored_as
 from tests.model import Model
+from tests.reading import check_reading
 
 GAMMA, IMAGE = 0.5, (13, 11)  # Of uint16: large enough to be compressed, and not whole words.
 STORAGES = st.sampled_from(["memory", "compressed", "zstd", "disk"])
@@ -153,27 +154,29 @@ class Game:
         held = self.model.held()
         return {slot for slot in slots if self.options.alpha is None or held[slot].priority}
 
-    def check_row(self, batch, place, expected, literal=False):
+    def check_row(self, batch, place, expected, literal=False, gamma=GAMMA):
         row = nest.map_leaves(
             lambda array: array[place], {k: v for k, v in batch.items() if k != "weights"}
         )
         first, last = expected.window[0], max(expected.next_state[-1], 0)
         assert_same(row["state"], self.options.state(expected.state))
         assert (row["action"], row["tag"], row["terminal"]) == (first + 1, first, expected.terminal)
-        assert row["reward"] == sum(16 * n * GAMMA**j for j, n in enumerate(expected.window))
+        assert row["reward"] == sum(16 * n * gamma**j for j, n in enumerate(expected.window))
         if not (literal and expected.terminal):
             assert_same(row["next_state"], self.options.state(list(map(abs, expected.next_state))))
             assert (row["next_action"], row["next_reward"]) == (last and last + 1, last * 16)
         if not literal:
-            assert row["discount"] == (0 if expected.terminal else GAMMA ** len(expected.window))
+            assert row["discount"] == (0 if expected.terminal else gamma ** len(expected.window))
         if self.options.alpha is not None:
             assert row["sampling_probabilities"] == first % 4
 
-    def check(self, buffer):
+    def check(self, buffer, reading=True):
         transitions = self.model.transitions()
         assert len(buffer) == len(self.model)
         assert buffer.add_count == sum(map(len, self.model.streams))
         self._check_tuple(buffer, transitions)
+        if reading:
+            check_reading(self, buffer, len(self.model))
         if not (drawable := self.drawable(transitions)):
             with pytest.raises(RuntimeError, match="Cannot sample a batch"):
                 buffer.sample()
@@ -239,7 +242,7 @@ def test_a_buffer_holds_what_the_model_holds_also_after_a_save_and_load(options,
 def _take(area, bits):
     try:
         if bits % 3 == 0:
-            return area.sample_sequences(3, 4)
+            return area.sample_sequences(3, 4) if bits % 4 else area.sample_trajectories(3, 4)
         return area.sample() if bits % 3 == 1 else area.sample_transition_batch()
     except (RuntimeError, ValueError) as error:
         return {"error": np.array(str(error))}
@@ -294,7 +297,7 @@ def test_another_capacity_keeps_the_newest_rows_and_their_keys(options, moves, s
         if size > model.size:
             model.streams = [rows[-model.size :] for rows in model.streams]
         model.size, game.buffers = size, [loaded]
-        game.check(loaded)
+        game.check(loaded, reading=False)
         for move in moves[:10]:
             game.move(*move)
-        game.check(loaded)
+        game.check(loaded, reading=False)

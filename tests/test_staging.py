@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 from replay import OutOfGraphReplayBuffer, StagingArea
+from replay.buffer import worker
+from replay.buffer.requests import Request
 from tests.helpers import assert_same, counter, play, run_python
 
 
@@ -110,7 +112,7 @@ def test_sampling_too_early_raises_and_works_later():
 
 def test_the_thread_starts_on_first_use_and_ends_with_close_or_with_its_area():
     before = workers()
-    closed, dropped = (StagingArea(play(counter(), range(9))) for _ in range(2))
+    closed, dropped = (StagingArea(play(counter(), range(9)), convert=abs) for _ in range(2))
     assert workers() == before
     closed.sample(), dropped.sample()
     assert len(workers() - before) == 2
@@ -173,3 +175,19 @@ def test_every_array_is_aligned_for_dlpack_and_crosses_without_a_copy():
     for array in batch.values():
         assert array.ctypes.data % 64 == 0
         assert np.from_dlpack(array).ctypes.data == array.ctypes.data
+
+
+def test_a_small_batch_or_a_caller_who_never_pauses_gets_no_worker(monkeypatch):
+    before = workers()
+    plain, staged = (play(counter(shape=(9000,)), range(20), shape=(9000,)) for _ in range(2))
+    with StagingArea(staged) as area:
+        assert_same(area.sample(1), plain.sample(1))
+        plain.sample(1)
+        assert workers() == before
+        monkeypatch.setattr(worker, "_SECONDS_TO_WAKE", np.inf)
+        for _ in range(12):
+            assert_same(area.sample(), plain.sample())
+        (job,) = area._queues[Request("sample", (8,))]
+        assert isinstance(job, worker.Deferred)
+        play(staged, range(100, 140), shape=(9000,))
+        assert_same(area.sample(), plain.sample())

@@ -1,32 +1,31 @@
 """The plain buffer, on which the others are built."""
 
-import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from replay.buffer import description, spaces
+from replay.buffer import description, persistence, spaces
+from replay.buffer.assembly import engine_for
 from replay.buffer.intake import Intake
+from replay.buffer.reading import Reader
+from replay.buffer.requests import Readable, Request
 from replay.buffer.schema import Schema, Spec, Stacking
-from replay.buffer.source import Areas, Request, Source
-from replay.checkpoint import frozen, writer
-from replay.checkpoint.loader import CheckedLoad
-from replay.checkpoint.saved import TRANSITIONS, Dopamines, Ours, open_of_kind
+from replay.buffer.source import Areas, Plan, Source
+from replay.buffer.updates import Updates
+from replay.checkpoint.picklable import Picklable
+from replay.checkpoint.saved import TRANSITIONS, open_of_kind
 from replay.core.batches import Batch
 from replay.core.engine import Engine
-from replay.core.gather import NO_ROW
 from replay.core.priorities import Priorities
-from replay.core.randomness import Randomness
-from replay.core.samplers import PrioritizedSampler, Rule
+from replay.core.samplers import PrioritizedSampler
 from replay.core.transitions import TransitionWriter
 from replay.util import checks
 from replay.util.checks import whole_number
 from replay.util.folders import Folder
 from replay.util.paths import Location
 
-_FORMAT_VERSION = 2
 # An extra cannot have the name of something in a batch, or of an argument of `add`.
 _TAKEN_NAMES = frozenset(
     {"state", "action", "reward", "next_state", "discount", "terminal", "keys", "weights", "mask"}
@@ -36,7 +35,7 @@ _TAKEN_NAMES = frozenset(
 )
 
 
-class ReplayBuffer(Source):
+class ReplayBuffer(Source, Readable, Picklable):
     """Stores each observation once, and builds stacks and n-step returns when sampled.
 
     Args:
@@ -58,6 +57,12 @@ class ReplayBuffer(Source):
         storage: "memory", "compressed", "zstd", or "disk" with `storage_dir`.
         seed: For the buffer's own generator. None takes one from numpy's global state.
     """
+
+    _reader: Reader
+    _saves_staged = True
+    _OWN = frozenset(
+        {"_schema", "_engine", "_areas", "_reader", "_updates", "_batch_size", "_intake", "_writer"}
+    )
 
     def __init__(
         self,
@@ -107,7 +112,7 @@ class ReplayBuffer(Source):
             storage_dir=storage_dir,
         )
         self._hold(schema, engine, batch_size, beta)
-        self._storage = {"storage": storage, "storage_dir": storage_dir}
+        self._arguments = {"storage": storage, "storage_dir": storage_dir}
         self._intake = Intake(schema, engine.priorities)
         self._writer = TransitionWriter(engine, schema.parts())
 
@@ -131,9 +136,10 @@ class ReplayBuffer(Source):
     def _hold(self, schema: Schema, engine: Engine, batch_size: int, beta: float) -> None:
         self._schema = schema
         self._engine = engine
+        self._randomness = engine.randomness
         self._areas = Areas()
-        self._drawable = Rule(engine.windows.drawable)
-        self._dropped_updates = 0
+        self._reader = Reader(engine, schema)
+        self._updates = Updates(self._reader)
         self._batch_size = whole_number("batch_size", batch_size)
         if engine.priorities is not None:
             self._sampler().beta = checks.not_negative("beta", beta)
@@ -249,25 +255,28 @@ class ReplayBuffer(Source):
 
     # Sampling.
 
-    def sample(self, batch_size: int | None = None) -> dict[str, Any]:
-        """A dict of `[B, ...]` arrays, drawn from every step whose n-step window is known.
-
-        The target is `reward + discount * value(next_state)`. The arrays are the caller's own.
-        """
-        count = self._count(batch_size)
+    def sample(
+        self,
+        batch_size: int | None = None,
+        *,
+        update_horizon: int | None = None,
+        gamma: float | None = None,
+        newest: int | None = None,
+        replace: bool | None = None,
+        count: int | None = None,
+    ) -> dict[str, Any]:
+        # The usual calls are worth going without a `Request`. `Readable` has the docstring.
+        has_plain_horizon = update_horizon is None or (
+            type(update_horizon) is int and update_horizon > 0
+        )
+        has_plain_gamma = gamma is None or (isinstance(gamma, float) and 0 <= gamma <= 1)
+        if not (newest is replace is count is None and has_plain_horizon and has_plain_gamma):
+            window: dict[str, Any] = {"update_horizon": update_horizon, "gamma": gamma}
+            return super().sample(batch_size, newest=newest, replace=replace, count=count, **window)
+        size = self._count(batch_size)
         with self._engine.lock:
-            arrays = self._plan_steps(count).fill()
+            arrays = self._reader.steps(size, update_horizon, gamma).fill()
         return self._schema.assemble(arrays) if self._schema.nested else arrays
-
-    def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
-        """`sample` for `[B, T]` consecutive steps, with a `mask` that is False where they stop.
-
-        A sequence stops at its episode's end or at the newest known window. Zeros follow.
-        """
-        count = self._count(batch_size)
-        length = whole_number("length", length)
-        with self._engine.lock:
-            return self._schema.assemble(self._plan_sequences(count, length).fill())
 
     def reseed(self, seed: int | None) -> None:
         """Draws from now on as a buffer built with this seed would. Staged batches are dropped."""
@@ -277,56 +286,34 @@ class ReplayBuffer(Source):
                 self._engine.randomness.reseed(seed)
             self._areas.restore()
 
-    def _plan_request(self, request: Request) -> Callable[[], Any]:
-        plans: dict[str, Any] = {
-            "sample": self._plan_steps,
-            "sample_sequences": self._plan_sequences,
-        }
-        if request.method not in plans:
-            raise TypeError(f"A ReplayBuffer has no {request.method}. Call sample.")
+    def _serve(self, request: Request) -> Any:
         with self._engine.lock:
-            batch = plans[request.method](*request.args)
-            self._engine.pin(batch)
-        return lambda: self._schema.assemble(batch.fill())
+            return self._reader.serve(request.checked(self._batch_size))
+
+    def _epoch_keys(self, batch_size: int | None) -> Iterator[np.ndarray]:
+        with self._engine.lock:
+            return self._reader.epoch_keys(self._count(batch_size))
+
+    def _plan_request(self, request: Request) -> Plan:
+        return self._plan_with(request, Reader.result_later)
+
+    def _plan_with(self, request: Request, then: Callable[[Reader, Batch, Request], Plan]) -> Plan:
+        """Draws a request's rows, and calls `then` before they can change."""
+        with self._engine.lock:
+            return then(self._reader, self._reader.plan(request), request)
 
     def _batch_specs(self, request: Request) -> dict[str, Any]:
-        prioritized = self._engine.priorities is not None
-        return self._schema.batch_specs(request.args, prioritized, self._engine.ring.index_dtype)
+        return self._reader.specs(request)
 
-    # The caller of these holds the engine's lock.
+    # Writing back.
 
-    def _plan_steps(self, count: int) -> Batch:
-        batch = self._engine.planner(self._schema.recipe, (count,)).draw()
-        return batch or self._plan(self._draw(count, self._drawable))
+    def update(self, keys: Any, **values: Any) -> None:
+        """Rewrites the rewards or extras of sampled rows; rows that are gone by now are skipped.
 
-    def _plan_sequences(self, count: int, length: int) -> Batch:
-        starts = self._draw(count, self._drawable)
-        return self._plan(self._sequences(starts, length, self._drawable))
-
-    def _draw(self, count: int, rule: Rule) -> np.ndarray:
-        slots = self._engine.sampler.draw(count, rule)
-        if len(slots) == count:
-            return slots
-        if len(self) <= self.num_streams * self.update_horizon:
-            raise too_few_rows(self.stack_size, self.update_horizon)
-        raise RuntimeError(
-            f"Cannot sample a batch: none of the {len(self)} stored steps may be drawn. "
-            "A step needs its whole stack and window, and any priority must be above zero."
-        )
-
-    def _sequences(self, starts: np.ndarray, length: int, rule: Rule) -> np.ndarray:
-        """`[B, T]`: each start and the steps after it, up to the first that `rule` rejects."""
-        slots = self._engine.windows.following(starts, length)
-        mask = rule.accepts(slots.reshape(-1)).reshape(slots.shape)
-        mask[:, 0] = True
-        slots[~np.logical_and.accumulate(mask, axis=1)] = NO_ROW
-        return slots
-
-    def _plan(self, slots: np.ndarray, literal: bool = False) -> Batch:
-        planner = self._engine.planner(self._schema.recipe, slots.shape)
-        return planner.plan(slots.reshape(-1), literal)
-
-    # Priorities.
+        Each value starts with the shape of `keys`. Batches that were drawn already do not change.
+        """
+        with self._engine.lock:
+            self._updates.write(keys, values)
 
     @property
     def alpha(self) -> float:
@@ -345,7 +332,7 @@ class ReplayBuffer(Source):
     @property
     def dropped_updates(self) -> int:
         """How many updates came too late, for a row that had been overwritten."""
-        return self._dropped_updates
+        return self._updates.dropped
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Gives sampled rows new raw priorities; rows that are gone by now are skipped.
@@ -353,21 +340,9 @@ class ReplayBuffer(Source):
         If any priority is negative or not finite, none is applied. Masked steps of a sequence
         have key -1 and are ignored.
         """
+        target = self._priorities()
         with self._engine.lock:
-            self._priorities().set_many(*self._still_held(keys, priorities))
-
-    def _still_held(self, keys: Any, priorities: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The slots of those keys whose rows are there, with their checked priorities."""
-        keys = np.asarray(keys)
-        if keys.dtype != np.int64 and keys.size:
-            raise TypeError(f"keys must be the int64 'keys' of a batch, got dtype {keys.dtype}.")
-        values = self._priorities().check_many(priorities, keys.shape)
-        keys = keys.astype(np.int64).reshape(-1)
-        slots, gone = self._engine.ring.slots_of(keys)
-        if not gone:
-            return slots, values
-        self._dropped_updates += int(np.count_nonzero((slots < 0) & (keys >= 0)))
-        return slots[slots >= 0], values[slots >= 0]
+            target.set_many(*self._updates.of_priorities(keys, priorities))
 
     def _sampler(self) -> PrioritizedSampler:
         if not isinstance(self._engine.sampler, PrioritizedSampler):
@@ -381,7 +356,7 @@ class ReplayBuffer(Source):
 
     def save(self, directory: Location | Folder, number: int) -> None:
         """Writes a checkpoint, which replaces any of that number only once it is whole."""
-        self._save(directory, number, self._settings(), version=_FORMAT_VERSION)
+        persistence.save(self, directory, number, self._settings(), version=2)
 
     def load(
         self,
@@ -398,7 +373,7 @@ class ReplayBuffer(Source):
         """
         saved = open_of_kind(directory, number, TRANSITIONS)
         description.require_fit(saved, self._schema, strict)
-        self._load(saved, self._settings(), True, keep, self._recall_latest)
+        persistence.load(self, saved, self._settings(), True, keep, self._recall_latest)
 
     def close(self) -> None:
         """Deletes the files of disk storage, and frees the arrays that are kept for reuse."""
@@ -410,18 +385,13 @@ class ReplayBuffer(Source):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
-        state = frozen.freeze(lambda folder: self.save(folder, 0), self._engine.randomness)
-        attributes = {name: value for name, value in vars(self).items() if name not in _OWN}
-        return state | {"storage": self._storage, "attributes": attributes}
+    def _freeze(self, folder: Folder) -> None:
+        ReplayBuffer.save(self, folder, 0)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        folder = frozen.folder_of(state)
-        arguments = description.arguments_of(open_of_kind(folder, 0, TRANSITIONS))
-        ReplayBuffer.__init__(self, **arguments, **state["storage"], seed=0)
+    def _thaw(self, arguments: dict[str, Any], folder: Folder) -> None:
+        saved = description.arguments_of(open_of_kind(folder, 0, TRANSITIONS))
+        ReplayBuffer.__init__(self, **saved, **arguments)
         ReplayBuffer.load(self, folder, 0)
-        frozen.resume(self._engine.randomness, state)
-        vars(self).update(state["attributes"])
 
     def _settings(self) -> dict[str, Any]:
         """All that decides what a batch holds, in the form that JSON gives back."""
@@ -435,91 +405,14 @@ class ReplayBuffer(Source):
             "alpha": priorities.alpha if priorities else None,
         }
 
-    def _save(
-        self, directory: Location | Folder, number: int, settings: dict[str, Any], **options: Any
-    ) -> None:
-        """Saves the engine with the staged batches. `options` are those of `writer.save`."""
-        suffix = whole_number("The checkpoint's number", number, -math.inf)
-        with self._areas.lock:
-            state = options.pop("state", {}) | {"staged": self._areas.snapshot()}
-            with self._engine.lock:
-                if self._engine.priorities is not None:
-                    state |= {"beta": self.beta, "dropped_updates": self._dropped_updates}
-                writer.save(directory, suffix, self._engine, settings, state, **options)
-
-    def _load(
-        self,
-        saved: Ours | Dopamines,
-        settings: dict[str, Any],
-        strict: bool,
-        keep: str,
-        then: Callable[[], None],
-    ) -> None:
-        """Loads the engine and the staged batches. `then` is the last step of the change."""
-        state = saved.state if isinstance(saved, Ours) else {}
-        # Staged batches are good only for a buffer that would have drawn the same ones.
-        staged = state.get("staged", ()) if settings.items() <= saved.settings.items() else ()
-
-        def finish() -> None:
-            if self._engine.priorities is not None:
-                self.beta = state.get("beta", self.beta)
-                self._dropped_updates = state.get("dropped_updates", 0)
-            then()
-            self._areas.restore(staged)
-
-        with self._areas.lock:
-            self._areas.wait()
-            with self._engine.lock:
-                checked = CheckedLoad(saved, self._engine, strict, keep)
-                self._areas.restore()
-                checked.apply(finish)
-
     def _recall_latest(self) -> None:
         """Tells the writer each stream's newest observation, which the next step may follow."""
-        arrays = self._plan(self._engine.ring.newest_slots(), literal=True).fill()
+        arrays = self._reader.at(self._engine.ring.newest_slots(), literal=True).fill()
         for latest, held in zip(
             self._writer.latest, self._schema.newest_states(arrays), strict=True
         ):
             latest[...] = held
 
 
-_OWN = frozenset(
-    {"_schema", "_engine", "_areas", "_drawable", "_dropped_updates", "_batch_size"}
-    | {"_storage", "_intake", "_writer"}
-)
-
-
 class NoPrioritiesError(TypeError, AttributeError):
     """Also an AttributeError, so that `hasattr(buffer, "beta")` says whether there are any."""
-
-
-def engine_for(
-    schema: Schema,
-    capacity: int,
-    *,
-    num_streams: int,
-    update_horizon: int,
-    gamma: float,
-    seed: int | None,
-    **options: Any,
-) -> Engine:
-    """The engine for a schema, once the settings are checked. `options` are the engine's own."""
-    horizon = whole_number("update_horizon", update_horizon)
-    streams = whole_number("num_streams", num_streams)
-    gamma = checks.not_negative("gamma", gamma, maximum=1)
-    if capacity // streams < horizon + schema.stack_size:
-        error = ValueError("There is not enough capacity to cover update_horizon and stack_size.")
-        error.add_note(f"Each of the {streams} streams has {capacity // streams} rows.")
-        raise error
-    window: dict[str, Any] = {"stack_size": schema.stack_size, "horizon": horizon, "gamma": gamma}
-    return Engine(
-        schema.fields, capacity, Randomness(seed), num_streams=streams, **window, **options
-    )
-
-
-def too_few_rows(stack_size: int, horizon: int) -> RuntimeError:
-    """The error for sampling before any window is known."""
-    return RuntimeError(
-        f"Cannot sample a batch with fewer than stack size ({stack_size}) + "
-        f"update_horizon ({horizon}) transitions."
-    )

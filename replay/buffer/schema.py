@@ -35,6 +35,10 @@ class Spec:
     dtype: Any
     choices: range | None = None  # The values that a discrete action may have.
 
+    def with_shape(self, shape: tuple[Any, ...]) -> "Spec":
+        """An array of the same dtype."""
+        return Spec(shape, self.dtype)
+
 
 class Stacking(NamedTuple):
     """How frames make a state."""
@@ -79,6 +83,7 @@ class Schema:
             warnings.warn("padding has no effect: stacks arrive with their own.", stacklevel=3)
         self.stacking = stacking
         self.specs = {"observation": observation, **values}
+        self.extras = [name for name in values if name not in ("action", "reward", "terminal")]
         self.leaves = _leaves(observation, stacking)
         self.stack_size = max(leaf.stack or 1 for leaf in self.leaves)
         self.values = [field for name in values for _, field in _fields(name, values[name])]
@@ -89,9 +94,11 @@ class Schema:
             twice = max(names, key=names.count)
             raise ValueError(f"Two stored elements are named {twice!r}. Rename one.")
         self.recipe = self._recipe()
+        self.trajectory_recipe = self._trajectory_recipe()
         states = {"state": observation, "next_state": observation}
         nested = {name: tree for name, tree in (states | dict(values)).items() if _is_nested(tree)}
         self._nests = {name: names_of(name, tree) for name, tree in nested.items()}
+        self._first_leaves = {name: nest.flatten(names)[0] for name, names in self._nests.items()}
         self.nested = bool(nested)
 
     def _recipe(self) -> Recipe:
@@ -105,6 +112,29 @@ class Schema:
             stack_first=self.stacking.first,
             repeat_first=self.stacking.padding == "repeat" and self.stack_size > 1,
         )
+
+    def _trajectory_recipe(self) -> Recipe:
+        states = (leaf.element("state", FIRST) for leaf in self.leaves)
+        # Nothing was done or earned on a final row, but an extra may have been written there.
+        of_steps = (Element(c, c, AFTER) for n in ("action", "reward") for c in self.columns_of(n))
+        extras = (Element(c, c) for name in self.extras for c in self.columns_of(name))
+        elements = (*states, *of_steps, *extras)
+        return self.recipe._replace(elements=elements, sums=(), with_slots=False, trajectories=True)
+
+    def columns_of(self, name: str) -> list[str]:
+        """The columns of one value of a step."""
+        return nest.flatten(names_of(name, self.specs[name]))
+
+    def nest_of(self, name: str, arrays: Mapping[str, Any]) -> Any:
+        """One value of a step, from arrays that are named by their columns."""
+        return nest.pack(self.specs[name], map(arrays.get, self.columns_of(name)))
+
+    def join(self, leaf: Leaf, frames: np.ndarray) -> np.ndarray:
+        """Frames `[N, K, *frame]` as a batch would hold their stacks."""
+        shape = self.recipe.shape_of(leaf.element("", FIRST), leaf.frame)
+        if leaf.stack and not self.stacking.first:
+            frames = np.moveaxis(frames, 1, -2 if leaf.joined else -1)
+        return frames.reshape(len(frames), *shape)
 
     def states(self) -> list[Element]:
         """The elements of `state` and `next_state`."""
@@ -123,15 +153,20 @@ class Schema:
     def assemble(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         """A batch, with the arrays of each nest put back together."""
         rest = dict(arrays)
-        nests = {name: nest.map_structure(rest.pop, names) for name, names in self._nests.items()}
+        nests = {
+            name: nest.map_structure(rest.pop, names)
+            for name, names in self._nests.items()
+            if self._first_leaves[name] in rest
+        }
         return nests | rest
 
     def batch_specs(
-        self, leading: tuple[int, ...], prioritized: bool, index: Any
+        self, leading: tuple[int, ...], prioritized: bool, index: Any, recipe: Recipe | None = None
     ) -> dict[str, Any]:
         """A batch with a `Spec` in the place of each array. `index` is the dtype of a slot."""
-        fields = self.recipe.worked_out(self.stored, leading, prioritized, index)
-        fields += self.recipe.copied(self.stored, leading)
+        recipe = recipe or self.recipe
+        fields = recipe.worked_out(self.stored, leading, prioritized, index)
+        fields += recipe.copied(self.stored, leading)
         return self.assemble({name: Spec(shape, dtype) for name, shape, dtype in fields})
 
     def newest_states(self, arrays: Arrays) -> list[np.ndarray]:

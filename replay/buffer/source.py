@@ -4,15 +4,19 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from replay.buffer.requests import Request as Request
+from replay.core.keys import widen
 from replay.util import forks
 from replay.util.checks import whole_number
 
 
-class Request(NamedTuple):
-    """A kind of batch: the method that gives it, and the arguments to call it with."""
+class Plan(NamedTuple):
+    """A batch whose rows are drawn."""
 
-    method: str
-    args: tuple[int, ...] = ()
+    finish: Callable[[], Any]  # Gives the batch, on any thread.
+    is_cheap: bool = False  # Whether that takes less time than waking a worker.
 
 
 class Source:
@@ -21,22 +25,37 @@ class Source:
     Attributes:
         _batch_size: The size of a batch that is asked for without one.
         _areas: The staging areas that draw from it, whose batches belong in its checkpoints.
+        _saves_staged: Whether its checkpoints hold those batches themselves.
+        _reader: Its `Reader`, if its rows are in one engine. It then has `_plan_with` too.
     """
 
     _batch_size: int
     _areas: "Areas"
+    _saves_staged = False
+    _reader: Any = None
 
     def _can_plan(self) -> bool:
         """Whether `_plan_request` works. If not, only the public methods give batches."""
         return True
 
-    def _plan_request(self, request: Request) -> Callable[[], Any]:
-        """Draws a batch's rows now, and returns a function that gives the batch, on any thread."""
+    def _plan_request(self, request: Request) -> Plan:
+        """Draws the rows of a checked request now."""
         raise NotImplementedError
 
     def _batch_specs(self, request: Request) -> dict[str, Any]:
         """A batch, with a `Spec` in the place of each array."""
         raise NotImplementedError
+
+    def _widen(self, keys: np.ndarray, bits: int) -> np.ndarray:
+        """The int64 keys of which only the lowest `bits` are given, as after JAX narrowed them."""
+        return widen(keys, self._reader.engine.ring.newest_key() if self._reader else 0, bits)
+
+    def _fraction(self) -> float:
+        """A random number below 1, from the generator that its checkpoints hold, if any."""
+        if self._reader is None:
+            return np.random.random()
+        with self._reader.engine.lock:
+            return self._reader.engine.randomness.generator().random()
 
     def _count(self, batch_size: Any) -> int:
         """A caller's `batch_size`, checked."""
@@ -44,16 +63,6 @@ class Source:
             return self._batch_size
         is_usual = type(batch_size) is int and batch_size > 0
         return batch_size if is_usual else whole_number("batch_size", batch_size)
-
-
-def request_for(memory: Any, method: str, batch_size: int | None, *length: int) -> Request:
-    """A checked request. A `memory` that is no `Source` is left to choose a missing size itself."""
-    lengths = [whole_number("length", value) for value in length]
-    if isinstance(memory, Source):
-        return Request(method, (memory._count(batch_size), *lengths))
-    if batch_size is None and not length:
-        return Request(method)
-    return Request(method, (whole_number("batch_size", batch_size), *lengths))
 
 
 class _Area(Protocol):

@@ -1,18 +1,21 @@
 """Batches that are gathered ahead of time on a worker thread, for any framework."""
 
 import collections
-import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
-from replay.buffer.source import Areas, Request, Source, request_for
-from replay.buffer.worker import Job, Worker
+from replay.buffer.requests import Readable, Request
+from replay.buffer.source import Areas, Source
+from replay.buffer.worker import Deferred, Job, Pace, Worker
 from replay.core.outputs import aligned_copies
 from replay.util import forks, nest
 from replay.util.checks import whole_number
 
+_MOST_WITH_OPTIONS = 8  # Queues. Options that change with time would leave ever more behind.
+
 Convert = Callable[[Any], Any]
+Jobs = collections.deque[Job | Deferred]
 
 
 class _Staged(NamedTuple):
@@ -21,12 +24,13 @@ class _Staged(NamedTuple):
     convert: Convert | None  # What made the second from the first.
 
 
-class StagingArea:
+class StagingArea(Readable):
     """Samples from `memory` while the learner is busy with the batch before.
 
     A batch's rows are drawn when an earlier batch is taken, and only their bytes move in the
     background, so a seeded buffer gives the same batches whatever the timing. `memory.save` and
-    `memory.load` include the staged batches.
+    `memory.load` include the staged batches. Where a thread would save no time, the caller moves
+    the bytes itself.
 
     Args:
         memory: A buffer of this package, or any object with the sampling methods that you call.
@@ -40,29 +44,32 @@ class StagingArea:
         self.memory = memory
         self._depth = whole_number("depth", depth)
         self._convert = convert
-        # A checkpoint needs the arrays as they were drawn. So unless `convert` is known to leave
-        # them alone, the worker keeps a copy.
-        self._convert_only_reads = getattr(convert, "__name__", None) == "from_dlpack"
+        # The converters that leave their arrays alone, and those of them that take no time.
+        is_dlpack = getattr(convert, "__name__", None) == "from_dlpack"
+        self._only_read = [convert] if is_dlpack else []
+        self._light = list(self._only_read)
+        self._pace = Pace()
         self._source = memory if isinstance(memory, Source) else None
         self._areas = Areas() if self._source is None else self._source._areas
-        self._queues: dict[Request, collections.deque[Job]] = {}
+        self._queues: dict[Request, Jobs] = {}
         self._last_unplanned: Job | None = None
         self._worker: Worker | None = None
         self._closed = False
         self._areas.attach(self)
         forks.on_fork(self._forget_worker)
 
-    def sample(self, batch_size: int | None = None) -> dict[str, Any]:
-        """The next batch of `memory.sample`."""
-        return self._take(request_for(self.memory, "sample", batch_size))
-
-    def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
-        """The next batch of `memory.sample_sequences`."""
-        return self._take(request_for(self.memory, "sample_sequences", batch_size, length))
-
     def sample_transition_batch(self, batch_size: int | None = None) -> tuple[Any, ...]:
         """The next batch of `memory.sample_transition_batch`."""
-        return self._take(request_for(self.memory, "sample_transition_batch", batch_size))
+        return self._serve(Request("sample_transition_batch", (batch_size,)))
+
+    def epoch(self, batch_size: int | None = None) -> Iterator[dict[str, Any]]:
+        """`memory.epoch`, with each batch gathered while the one before is in use."""
+        return self._ahead(self.memory._epoch_keys(batch_size))
+
+    def update(self, keys: Any, **values: Any) -> None:
+        """`memory.update`. The batches that are staged stay as they are."""
+        self.wait()
+        self.memory.update(keys, **values)
 
     def wait(self) -> None:
         """Waits until the worker has left a foreign `memory` alone. Call it before changing one.
@@ -93,63 +100,102 @@ class StagingArea:
         self._worker = None
         self._last_unplanned = None
 
-    def _take(self, request: Request, convert: Convert | None = None) -> Any:
-        """The next batch. A `convert` takes the place of the area's own, here and ahead."""
-        convert = convert or self._convert
+    def _serve(self, request: Request) -> Any:
+        default = None if self._source is None else self._source._batch_size
+        return self._take(request.checked(default), self._convert)
+
+    def _take(self, request: Request, convert: Convert | None) -> Any:
+        """The next batch. `convert` is for this one and for those that are staged after it."""
         with self._areas.lock:
-            jobs = self._queues.setdefault(request, collections.deque())
+            if not request.method.startswith("sample"):  # Nothing can be read ahead of its keys.
+                self.wait()
+                return _stage(lambda: request.call(self.memory), convert, False).converted
+            self._pace.note_arrival()
+            # An n or a gamma that is being annealed may never be asked for again.
+            is_worth_staging = request in self._queues or not _has_own_window(request)
+            jobs = self._queue_for(request)
             if not jobs:
                 jobs.append(self._start(request, convert))
-            staged = _first_result(jobs)
-            jobs.popleft()
-            # A draw that fails now is tried again by the next call, which reports it.
-            with contextlib.suppress(Exception):
-                self._refill(request, convert)
+            staged = _next_result(jobs)
+            if is_worth_staging:
+                try:  # noqa: SIM105 (faster)
+                    self._refill(request, jobs, convert)
+                except Exception:  # The next call tries the draw again, and reports it.
+                    pass
+            self._pace.note_leaving()
         if staged.convert is convert:
             return staged.converted
         return _stage(lambda: staged.arrays, convert, False).converted
 
-    def _prefetch(self, request: Request, convert: Convert) -> None:
+    def _prefetch(self, request: Request, convert: Convert | None) -> None:
         """Fills the queue, and raises if its first batch cannot be had."""
         with self._areas.lock:
-            _first_result(self._refill(request, convert))
+            self._refill(request, jobs := self._queue_for(request), convert)
+            _first_result(jobs)
 
-    def _refill(self, request: Request, convert: Convert | None) -> collections.deque[Job]:
-        jobs = self._queues.setdefault(request, collections.deque())
-        while len(jobs) < self._depth:
-            jobs.append(self._start(request, convert))
+    def _queue_for(self, request: Request) -> Jobs:
+        jobs = self._queues.get(request)
+        if jobs is None:
+            for old in [known for known in self._queues if known.options][:-_MOST_WITH_OPTIONS]:
+                del self._queues[old]
+            jobs = self._queues[request] = collections.deque()
         return jobs
 
-    def _start(self, request: Request, convert: Convert | None) -> Job:
+    def _refill(self, request: Request, jobs: Jobs, convert: Convert | None) -> None:
+        while len(jobs) < self._depth:
+            jobs.append(self._start(request, convert))
+
+    def _ahead(self, batches_of_keys: Iterator[Any]) -> Iterator[dict[str, Any]]:
+        jobs: Jobs = collections.deque()
+        for keys in batches_of_keys:
+            with self._areas.lock:
+                jobs.append(self._start(Request("get", (keys,)), self._convert))
+            if len(jobs) > self._depth:
+                yield _next_result(jobs).converted
+        while jobs:
+            yield _next_result(jobs).converted
+
+    def _start(self, request: Request, convert: Convert | None) -> Job | Deferred:
         if self._closed:
             raise RuntimeError("This staging area is closed.")
-        if self._source is not None and self._source._can_plan():
-            return self._submit(self._source._plan_request(request), convert)
-        sample = functools.partial(getattr(self.memory, request.method), *request.args)
-        # A foreign sampler may write its next batch into the same arrays.
-        self._last_unplanned = self._submit(lambda: aligned_copies(sample()), convert)
-        return self._last_unplanned
+        if self._source is None or not self._source._can_plan():
+            memory = self.memory  # Its sampler may write the next batch into the same arrays.
+            job = self._last_unplanned = self._submit(
+                lambda: aligned_copies(request.call(memory)), convert
+            )
+            return job
+        plan = self._source._plan_request(request)
+        if (plan.is_cheap or self._pace.is_hurried) and (convert is None or convert in self._light):
+            return Deferred(functools.partial(_stage, plan.finish, convert, False))
+        return self._submit(plan.finish, convert)
 
     def _submit(self, produce: Callable[[], Any], convert: Convert | None) -> Job:
         if self._worker is None:
             self._worker = Worker(self)
-        keeps_copy = self._source is not None and not self._convert_only_reads
+        # A checkpoint needs the arrays as they were drawn, and `convert` might change them.
+        keeps_copy = self._source is not None and convert not in self._only_read
         return self._worker.submit(functools.partial(_stage, produce, convert, keeps_copy))
 
     def _snapshot(self) -> tuple[Any, ...]:
-        return tuple(
-            (*request, tuple(job.value.arrays for job in jobs if job.wait().error is None))
-            for request, jobs in self._queues.items()
-        )
+        """For each queue: its method, arguments and batches, and then any options."""
+        queues = []
+        for (method, args, options), jobs in self._queues.items():
+            batches = tuple(job.value.arrays for job in jobs if job.wait().error is None)
+            queues.append((method, args, batches, *options))
+        return tuple(queues)
 
     def _restore(self, snapshot: tuple[Any, ...]) -> None:
         self._queues = {
-            Request(method, args): collections.deque(
+            Request(method, args, tuple(options)): collections.deque(
                 self._submit(functools.partial(aligned_copies, batch), self._convert)
                 for batch in batches
             )
-            for method, args, batches in snapshot
+            for method, args, batches, *options in snapshot
         }
+
+
+def _has_own_window(request: Request) -> bool:
+    return any(name in ("update_horizon", "gamma") for name, _ in request.options)
 
 
 def _stage(produce: Callable[[], Any], convert: Convert | None, keeps_copy: bool) -> _Staged:
@@ -160,7 +206,13 @@ def _stage(produce: Callable[[], Any], convert: Convert | None, keeps_copy: bool
     return _Staged(kept, nest.map_leaves(convert, arrays), convert)
 
 
-def _first_result(jobs: collections.deque[Job]) -> _Staged:
+def _next_result(jobs: Jobs) -> _Staged:
+    staged = _first_result(jobs)
+    jobs.popleft()
+    return staged
+
+
+def _first_result(jobs: Jobs) -> _Staged:
     error = jobs[0].wait().error
     if error is None:
         return jobs[0].value

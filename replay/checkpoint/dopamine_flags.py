@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from replay.core.engine import Engine
-from replay.core.episodes import FINAL, START, STEP, TERMINAL
+from replay.core.episodes import FINAL, START, STEP, TERMINAL, UNKNOWN
 from replay.core.ring import Ring
 
 _BYTES_AT_ONCE = 1 << 24
@@ -34,6 +34,7 @@ def rebuild_flags(engine: Engine, cuts: np.ndarray, padding: int) -> None:
         flags[rows] = np.roll(ordered, oldest)
     changed = np.flatnonzero(flags != engine.episodes.flags)
     engine.episodes.assign(changed, flags[changed])
+    engine.episodes.lost_starts[:] = UNKNOWN
 
 
 def end_flags(terminals: np.ndarray, cuts: np.ndarray) -> np.ndarray:

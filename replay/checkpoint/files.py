@@ -12,6 +12,7 @@ from replay.checkpoint import members, npy
 from replay.checkpoint.errors import reading
 from replay.checkpoint.manifest import Member
 from replay.core.ring import overlaps
+from replay.util import forks
 from replay.util.folders import Folder
 
 # Columns stream into the buffer whatever their length. These bound what is held whole.
@@ -48,7 +49,7 @@ class File(abc.ABC):
     def blocks(self, wanted: list[range] | None = None) -> Blocks:
         """A column in pieces, each with its first row's number. `wanted` rows are sorted."""
 
-    @functools.cached_property
+    @forks.cached_property
     def header(self) -> npy.Header:
         with reading(self.path):
             header = npy.read_header(self.start())

@@ -14,6 +14,7 @@ from replay.checkpoint.errors import CheckpointMismatchError, damaged, reading
 from replay.checkpoint.files import Blocks, File
 from replay.checkpoint.saved import Dopamines, Ours
 from replay.core.engine import Engine
+from replay.core.episodes import UNKNOWN
 from replay.core.fields import Field, convert
 from replay.core.ring import Span, resize, written_slots
 from replay.util.checks import one_of
@@ -101,6 +102,9 @@ class CheckedLoad:
         priorities = self._engine.priorities
         with reading(saved.manifest_path):
             copy.copy(self._engine.randomness.bits).state = saved.state["generator"]  # A trial.
+            lost = np.array(saved.state.get("lost_starts", UNKNOWN), np.int64)
+            is_known = (lost != UNKNOWN) & ((self._dropped == 0) | self._keeps_oldest)
+            self._lost_starts = np.where(is_known, lost - self._lowered_by, UNKNOWN)
         if priorities is not None:
             file = self._scalar_column(names.PRIORITIES, np.float64)
             self._priorities: Iterable[tuple[int, np.ndarray]] = file.blocks(self._sources)
@@ -185,6 +189,7 @@ class CheckedLoad:
         if isinstance(self._saved, Ours):
             for slot, flags in self._pieces(self._flags.blocks(self._sources)):
                 engine.episodes.assign(np.arange(slot, slot + len(flags)), flags)
+            engine.episodes.lost_starts[:] = self._lost_starts
             engine.randomness.bits.state = self._saved.state["generator"]
         else:
             padding = engine.padding if self._layout.padding is None else self._layout.padding

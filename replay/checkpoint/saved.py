@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import functools
 import operator
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from replay.checkpoint import manifest, members, names, npy, pickles, trees
 from replay.checkpoint.errors import CheckpointMismatchError, damaged, missing, reading
 from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES, File, ListedFile, PlainFile
 from replay.core.fields import Field
+from replay.util import forks
 from replay.util.folders import Folder, Location, open_folder
 from replay.util.trees import dtype_named
 
@@ -125,7 +125,7 @@ class Ours(Saved):
             raise missing(self.path(item))
         return ListedFile(self.folder, actual, name, self._manifest.items[item])
 
-    @functools.cached_property
+    @forks.cached_property
     def state(self) -> dict[str, Any]:
         data = self.file(names.STATE).read(MAX_ITEM_BYTES)
         with reading(self.manifest_path):

@@ -66,6 +66,7 @@ def save(
     state = (state or {}) | {
         "counts": ring.counts.tolist(),
         "key_offsets": ring.key_offsets.tolist(),
+        "lost_starts": engine.episodes.lost_starts.tolist(),
         "generator": engine.randomness.bits.state,
         "largest_priority": priorities.largest_seen if priorities else None,
     }

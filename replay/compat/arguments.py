@@ -12,10 +12,11 @@ import numpy as np
 
 from replay.buffer import spaces
 from replay.buffer.replay_buffer import ReplayBuffer
+from replay.buffer.requests import Request
 from replay.buffer.schema import ReplayElement, Spec
 from replay.core.fields import make_field
 from replay.util import nest
-from replay.util.checks import optional_whole_number, plain, whole_number
+from replay.util.checks import one_of, optional_whole_number, plain, whole_number
 
 SET_BY_THE_AGENT = ["observation_shape", "stack_size", "update_horizon", "gamma"]
 # Dopamine passed these on, given or not, so a gin binding on the inner class never reached them.
@@ -30,7 +31,7 @@ _ALWAYS_PASSED = frozenset(
 
 # Agents give these to every wrapper, or they can be spelled in several ways.
 _NOT_COMPARED = frozenset(
-    {"seed", "checkpoint_duration", "keep_every", "extra_storage_types"}
+    {"seed", "checkpoint_duration", "keep_every", "extra_storage_types", "sample_defaults"}
     | {name for name in _ALWAYS_PASSED if name.endswith("_dtype")}
 )
 # The least value of each whole number. Those of the second group may be None.
@@ -82,6 +83,11 @@ def checked(given: dict[str, Any]) -> dict[str, Any]:
         "compression_level", given["compression_level"], 0, 9
     )
     result["extra_storage_types"] = [ReplayElement(*e) for e in given["extra_storage_types"] or ()]
+    defaults = dict(given.get("sample_defaults") or {})
+    for name in defaults:
+        one_of("A name in sample_defaults", name, ("newest", "replace"))
+    request = Request("sample", (1,), tuple(defaults.items()))
+    result["sample_defaults"] = dict(request.checked(None).options)
     result["channels_first"] = bool(given["channels_first"])
     action = make_field("action", given["action_shape"], given["action_dtype"])
     if result["num_actions"] and action.dtype.kind not in "iu":
@@ -135,7 +141,7 @@ def _warn_of_unused(cls: type, values: dict[str, Any]) -> None:
     in_force = {name: value for name, value in defaults.items() if name not in _ALWAYS_PASSED}
     in_force |= getattr(memory, "_built_with", {})
     if isinstance(memory, ReplayBuffer):
-        in_force |= memory._settings() | memory._storage | {"num_streams": memory.num_streams}
+        in_force |= memory._settings() | memory._arguments | {"num_streams": memory.num_streams}
         in_force |= {"replay_capacity": memory.capacity, "stack_size": memory.stack_size}
         in_force |= {"padding": in_force["stack_padding"], "beta": getattr(memory, "beta", 0.5)}
     given = values["self"]._given_names & in_force.keys() - _NOT_COMPARED

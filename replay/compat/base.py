@@ -4,14 +4,17 @@ import contextlib
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
-from replay.buffer.replay_buffer import ReplayBuffer, engine_for
+from replay.buffer.assembly import engine_for
+from replay.buffer.reading import Reader
+from replay.buffer.replay_buffer import ReplayBuffer
+from replay.buffer.requests import Readable, Request
 from replay.buffer.schema import ReplayElement, Stacking, specs_of
-from replay.buffer.source import Request, Source
+from replay.buffer.source import Plan, Source
 from replay.buffer.stacked_rows import StackedRows
 from replay.checkpoint import frozen, names
 from replay.compat import arguments, overrides, persistence, sampling
@@ -20,7 +23,8 @@ from replay.compat.held_episodes import HeldEpisodes
 from replay.compat.intake import RowIntake, of_lane
 from replay.compat.sampling import Sampling
 from replay.compat.state import AssignableState
-from replay.compat.views import Store, get_range
+from replay.compat.views import StoreView, get_range
+from replay.core.batches import Batch
 from replay.util import forks, nest
 from replay.util.checks import whole_number
 from replay.util.paths import Location
@@ -36,13 +40,14 @@ _FIXED |= {"stack_size", "replay_capacity", "update_horizon", "gamma"}
 _NO_EFFECT = frozenset({*_LIVE, *_FIXED, *(f"_{name}" for name in _FIXED)})
 
 
-class DopamineBuffer(Source):
+class DopamineBuffer(Source, Readable):
     """What the uniform and the prioritized buffer share.
 
     `_lock` is the caller's to replace, and is taken at most once per call, so it need not be
     reentrant. The engine's own lock is taken inside it.
     """
 
+    _saves_staged = True
     _checkpoint_duration: int | None
     _keep_every: int | None
     _stack_size: Any
@@ -70,6 +75,8 @@ class DopamineBuffer(Source):
             schema, engine, self._batch_size, given.get("beta", 0)
         )
         self._areas = self._plain_buffer._areas
+        self._reader = self._plain_buffer._reader
+        self._sample_defaults = given["sample_defaults"]
         self._assignable = AssignableState(engine, schema.has_zero_padding)
         self._lock = forks.new_lock() if given["lock"] is None else given["lock"]
         self._held = HeldEpisodes(engine) if given["use_contiguous_trajectories"] else None
@@ -290,29 +297,20 @@ class DopamineBuffer(Source):
 
     # Sampling.
 
-    def sample(self, batch_size: int | None = None) -> dict[str, Any]:
-        """A dict of `[B, ...]` arrays, drawn from every step whose n-step window is known.
+    def sample(self, batch_size: int | None = None, **options: Any) -> dict[str, Any]:
+        """A dict of `[B, ...]` arrays, as `ReplayBuffer.sample` gives it, with the same options.
 
         The target is `reward + discount * value(next_state)`. The arrays are the caller's own.
         """
         replaced = self._sampling_methods.replaced(self)
-        if "sample_transition_batch" in replaced:
-            return sampling.sample_from_override(self, batch_size)
+        if self._sample_defaults:
+            options = self._sample_defaults | options
+        if replaced or self._assignable.unsettled:
+            if "sample_transition_batch" in replaced and not options:
+                return sampling.sample_from_override(self, batch_size)
+            return super().sample(batch_size, **options)
         with self._lock or NO_LOCK:
-            if not (replaced or self._assignable.unsettled):
-                return self._plain_buffer.sample(batch_size)
-            with self._engine.lock:
-                batch = Sampling(self).plan_steps(self._count(batch_size))
-                return self._schema.assemble(batch.fill())
-
-    def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
-        """`sample` for `[B, T]` consecutive steps, with a `mask` that is False where they stop.
-
-        A sequence stops at its episode's end or at the newest known window. Zeros follow.
-        """
-        sizes = self._count(batch_size), whole_number("length", length)
-        with self._lock or NO_LOCK, self._engine.lock:
-            return self._schema.assemble(Sampling(self).plan_sequences(*sizes).fill())
+            return self._plain_buffer.sample(batch_size, **options)
 
     def sample_transition_batch(
         self, batch_size: int | None = None, indices: Any = None
@@ -339,20 +337,48 @@ class DopamineBuffer(Source):
     def _can_plan(self) -> bool:
         return self._sampling_methods.replaced(self).isdisjoint(overrides.WHOLE_BATCH)
 
-    def _plan_request(self, request: Request) -> Callable[[], Any]:
+    def _serve(self, request: Request) -> Any:
         with self._lock or NO_LOCK, self._engine.lock:
-            batch = _PLANS[request.method](Sampling(self), *request.args)
-            self._engine.pin(batch)
-        if request.method == "sample_transition_batch":
-            return lambda: sampling.as_tuple(self, batch)
-        return lambda: self._schema.assemble(batch.fill())
+            return Sampling(self).serve(request.checked(self._batch_size))
+
+    def _epoch_keys(self, batch_size: int | None) -> Iterator[np.ndarray]:
+        with self._engine.lock:
+            return Sampling(self).reader.epoch_keys(self._count(batch_size))
+
+    def _plan_request(self, request: Request) -> Plan:
+        if request.method != "sample_transition_batch":
+            return self._plan_with(request, Reader.result_later)
+        return self._plan_with(
+            request,
+            lambda reader, batch, _: reader.later(lambda: sampling.as_tuple(self, batch), batch),
+        )
+
+    def _plan_with(self, request: Request, then: Callable[[Reader, Batch, Request], Plan]) -> Plan:
+        """Draws a request's rows, and calls `then` before they can change."""
+        if self._sample_defaults and request.method == "sample":
+            options = self._sample_defaults | dict(request.options)
+            request = request._replace(options=tuple(options.items()))
+        with self._lock or NO_LOCK, self._engine.lock:
+            return then(self._reader, Sampling(self).plan_request(request), request)
 
     def _batch_specs(self, request: Request) -> dict[str, Any]:
-        specs = self._plain_buffer._batch_specs(request)
+        specs = self._reader.specs(request)
         if request.method == "sample" and overrides.is_replaced(self, "sample_transition_batch"):
             elements = self.get_transition_elements(*request.args)
             specs |= {name: specs_of(shape, dtype) for name, shape, dtype in elements}
         return specs
+
+    # Writing back.
+
+    def update(self, keys: Any, **values: Any) -> None:
+        """Rewrites the rewards or extras of sampled rows, as `ReplayBuffer.update` does."""
+        with self._lock or NO_LOCK:
+            self._plain_buffer.update(keys, **values)
+
+    @property
+    def dropped_updates(self) -> int:
+        """How many updates came too late, for a row that had been overwritten."""
+        return self._plain_buffer.dropped_updates
 
     # Rows by slot, and the state that callers may assign.
 
@@ -366,7 +392,11 @@ class DopamineBuffer(Source):
         frames = (
             self._rows_up_to(leaf.frame.name, index, leaf.stack or 1) for leaf in schema.leaves
         )
-        return nest.pack(schema.specs["observation"], map(schema.join, schema.leaves, frames))
+        stacks = (
+            schema.join(leaf, rows[None])[0]
+            for leaf, rows in zip(schema.leaves, frames, strict=True)
+        )
+        return nest.pack(schema.specs["observation"], stacks)
 
     def get_terminal_stack(self, index: int) -> np.ndarray:
         """The terminal flags of the stack that ends at a slot."""
@@ -376,7 +406,7 @@ class DopamineBuffer(Source):
         return self.get_range(self._store[name], int(index) - count + 1, int(index) + 1)
 
     @property
-    def _store(self) -> Store:
+    def _store(self) -> StoreView:
         return self._assignable.store()
 
     @_store.setter
@@ -495,16 +525,11 @@ class DopamineBuffer(Source):
 
 
 _CHECK_ADD_TYPES = DopamineBuffer._check_add_types
-_PLANS: dict[str, Any] = {
-    "sample": Sampling.plan_steps,
-    "sample_sequences": Sampling.plan_sequences,
-    "sample_transition_batch": Sampling.plan_tuple,
-}
 # What `_build_buffer` sets, and so is left out of a pickle.
 _OWN = frozenset(
     {*(f"_{name}" for name in (*_LIVE, *_FIXED)), *names.DOPAMINE_ITEMS}
     | {"_built_with", "_given_names", "_priority_settings", "_schema", "_engine", "_plain_buffer"}
     | {"_areas", "_assignable", "_lock", "_held", "_stacked_rows", "_write_row", "_intake"}
     | {"_sampling_methods", "_is_patched", "_extra_names", "_tuple_names", "_state_shape"}
-    | {"_cumulative_discount_vector"}
+    | {"_cumulative_discount_vector", "_reader", "_sample_defaults"}
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.buffer.schema import Leaf, ReplayElement, Schema, Spec, Stacking, specs_of
+from replay.buffer.schema import ReplayElement, Schema, Spec, Stacking, specs_of
 from replay.core.recipes import AFTER, Element, Recipe
 from replay.util import nest
 
@@ -22,7 +22,6 @@ class RowSchema(Schema):
         if len(set(names)) < len(names):
             twice = max(names, key=names.count)
             raise ValueError(f"Two stored elements are named {twice!r}. Rename one.")
-        self.extras = [name for name in names if name not in BUILT_IN]
         values = {name: Spec(shape, dtype) for name, shape, dtype in elements}
         given = values.pop("observation")
         plain = not isinstance(given.shape, Mapping)
@@ -59,13 +58,6 @@ class RowSchema(Schema):
         """The shape of a state, or a dict of shapes."""
         shapes = (self.recipe.shape_of(leaf.element("", 0), leaf.frame) for leaf in self.leaves)
         return nest.pack(self.specs["observation"], (leading + shape for shape in shapes))
-
-    def join(self, leaf: Leaf, frames: np.ndarray) -> np.ndarray:
-        """Frames `[K, *frame]` as a batch would hold their stack."""
-        if not leaf.stack:
-            return frames[0]
-        axis = 0 if self.stacking.first else -1
-        return np.concatenate(frames, axis) if leaf.joined else np.moveaxis(frames, 0, axis)
 
     def tuple_elements(
         self, count: int, extras: Sequence[str], prioritized: bool

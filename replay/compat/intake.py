@@ -17,7 +17,7 @@ Row = tuple[list[Any], int, float]  # Values in column order, flags and priority
 _FLAGS = np.array([STEP, STEP | TERMINAL, FINAL, STEP | TERMINAL], np.uint8)
 
 
-class Rows(NamedTuple):
+class CheckedRows(NamedTuple):
     """One row for each of N streams."""
 
     values: list[np.ndarray]
@@ -69,7 +69,7 @@ class RowIntake:
             return row, flags, 0.0
         return row, flags, self._priorities.check_or_largest(args[self.names.index("priority")])
 
-    def rows(self, args: Sequence[Any], episode_ends: Any, count: int) -> Rows:
+    def rows(self, args: Sequence[Any], episode_ends: Any, count: int) -> CheckedRows:
         """`count` rows, from values `[count, ...]`."""
         if len(args) != len(self.names):
             raise self._wrong_count(args)
@@ -82,9 +82,9 @@ class RowIntake:
         if episode_ends is not False:
             kinds = kinds + 2 * for_each("episode_end", episode_ends, count).astype(np.bool_)
         if self._priorities is None:
-            return Rows(columns, _FLAGS.take(kinds), 0.0)
+            return CheckedRows(columns, _FLAGS.take(kinds), 0.0)
         priorities = self._priorities.check_each(args[self.names.index("priority")], count)
-        return Rows(columns, _FLAGS.take(kinds), priorities)
+        return CheckedRows(columns, _FLAGS.take(kinds), priorities)
 
     def final_args(self, observation: Any, leading: tuple[int, ...] = ()) -> list[Any]:
         """The arguments of the `add` that writes a final row: zeros, but for the observation."""

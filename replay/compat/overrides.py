@@ -8,11 +8,11 @@ from typing import Any
 
 # With one of these replaced, each slot that is drawn must be asked about.
 VALIDITY = frozenset({"is_valid_transition", "get_terminal_stack", "cursor", "is_full"})
-# With one of these replaced, the draw cannot be split from the copying, as staging would.
-WHOLE_BATCH = frozenset(
-    {"sample", "sample_sequences", "sample_transition_batch", "get_transition_elements"}
-    | {"get_observation_stack", "get_range", "get_priority"}
-)
+# With one of these, they must be asked for what a batch holds.
+CONTENT = frozenset({"get_observation_stack", "get_range", "get_priority"})
+# With one of these, the draw cannot be split from the copying, as staging would.
+WHOLE_BATCH = CONTENT | {"sample", "sample_sequences", "sample_trajectories"}
+WHOLE_BATCH |= {"sample_transition_batch", "get_transition_elements"}
 _SAMPLING = VALIDITY | WHOLE_BATCH | {"sample_index_batch"}
 HONOURED = _SAMPLING | {"add", "_check_add_types", "set_priority"}
 

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+from replay.buffer import persistence
 from replay.checkpoint import names, npy, pickles, writer
 from replay.checkpoint.errors import CheckpointMismatchError
 from replay.checkpoint.loader import RowShapeError
@@ -31,7 +32,8 @@ def save(
         items[names.INVALID_RANGE] = [npy.encode(owner.invalid_range)]
         items[names.EPISODE_ENDS] = pickles.dump_set(owner._assignable.end_slots())
     settings = _settings(owner)
-    owner._plain_buffer._save(
+    persistence.save(
+        owner._plain_buffer,
         directory,
         number,
         settings,
@@ -73,7 +75,7 @@ def load(
             owner._held.restore(held)
 
     try:
-        owner._plain_buffer._load(saved, settings, strict, keep, finish)
+        persistence.load(owner._plain_buffer, saved, settings, strict, keep, finish)
     except RowShapeError as error:
         if strict or isinstance(saved, Ours) or owner.num_streams > 1:
             raise
@@ -118,6 +120,8 @@ def _settings(owner: Any) -> dict[str, Any]:
         "stack_sizes": [leaf.stack or 1 for leaf in schema.leaves],
         "extras": schema.extras,
     }
+    if owner._sample_defaults:
+        settings["sample_defaults"] = owner._sample_defaults
     if not schema.has_zero_padding:
         settings["stacked"] = schema.stacking.stacked
         settings["stack_padding"] = schema.stacking.padding

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from replay.buffer.replay_buffer import too_few_rows
+from replay.buffer.reading import Reader, too_few_rows
+from replay.buffer.requests import Request
 from replay.buffer.schema import dotted
 from replay.compat import overrides
 from replay.core.batches import Arrays, Batch
@@ -24,34 +25,52 @@ class Sampling:
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
-        self._buffer = owner._plain_buffer
         self._engine = owner._engine
         self._replaced = owner._sampling_methods.replaced(owner)
+        self.reader = owner._reader
+        if not self._replaced.isdisjoint(overrides.VALIDITY):
+            self.reader = Reader(self._engine, owner._schema, self._ask_override)
         if owner._assignable.unsettled:
             owner._assignable.settle()
 
-    # `sample` and `sample_sequences`.
+    # The calls that `ReplayBuffer` has too.
 
-    def plan_steps(self, count: int) -> Batch:
-        """`ReplayBuffer`'s plan, as the overrides would have it."""
-        if not self._replaced:
-            return self._buffer._plan_steps(count)
-        return self.plan(self._draw(count))
+    def serve(self, request: Request) -> Any:
+        """`Reader.serve`, as the overrides would have it."""
+        if request.method == "valid_keys" or self._replaced <= overrides.VALIDITY:
+            return self.reader.serve(request)
+        return self.reader.result(self.plan_request(request), request)
 
-    def plan_sequences(self, count: int, length: int) -> Batch:
-        """The same for sequences."""
-        return self.plan(self._buffer._sequences(self._draw(count), length, self._rule()))
+    def plan_request(self, request: Request) -> Batch:
+        """`Reader.plan`, as the overrides would have it."""
+        if request.method == "sample_transition_batch":
+            return self.plan_tuple(*request.args)
+        self._require_compatible(request)
+        if "sample_index_batch" in self._replaced and request.method != "get":
+            count = request.args[0]
+            slots = self.given_slots(self._owner.sample_index_batch(count), count)
+            if request.method == "sample_sequences":
+                slots = self.reader.following(slots, request.args[1])
+            return self.plan(slots)
+        batch = self.reader.plan(request)
+        if self._replaced.isdisjoint(overrides.CONTENT) or request.method == "sample_trajectories":
+            return batch
+        slots = batch.located.indices.astype(np.int64)
+        is_flat = request.method != "sample_sequences"
+        return self._through_overrides(batch, slots if is_flat else slots.reshape(request.args))
 
-    def _draw(self, count: int) -> np.ndarray:
-        if "sample_index_batch" in self._replaced:
-            return self.given_slots(self._owner.sample_index_batch(count), count)
-        return self._buffer._draw(count, self._rule())
-
-    def _rule(self) -> Rule:
-        drawable = self._engine.windows.drawable
-        if self._replaced.isdisjoint(overrides.VALIDITY):
-            return Rule(drawable)
-        return Rule(lambda slots: self._ask_override(np.where(drawable(slots), slots, -1)))
+    def _require_compatible(self, request: Request) -> None:
+        """Refuses what an override would have to answer, and cannot be asked."""
+        hindering = {"sample_transition_batch"} if request.method != "sample_sequences" else set()
+        if request.options:
+            hindering.add("sample_index_batch")
+        if request.method == "sample_trajectories":
+            hindering |= {"get_observation_stack", "get_range"}
+        if names := sorted(hindering & self._replaced):
+            raise TypeError(
+                f"{type(self._owner).__name__} overrides {', '.join(names)}, which "
+                f"{request.method} cannot honour{' with these options' if request.options else ''}."
+            )
 
     def _ask_override(self, slots: np.ndarray) -> np.ndarray:
         is_valid = self._owner.is_valid_transition
@@ -110,7 +129,9 @@ class Sampling:
 
     def plan(self, slots: np.ndarray, literal: bool = False) -> Batch:
         """The batch at these slots. It is filled at once if an override must be asked."""
-        batch = self._buffer._plan(slots, literal)
+        return self._through_overrides(self.reader.at(slots, literal), slots)
+
+    def _through_overrides(self, batch: Batch, slots: np.ndarray) -> Batch:
         if not self._replaced.isdisjoint(("get_observation_stack", "get_range")):
             self._read_through_overrides(batch, slots)
         if "get_priority" in self._replaced and self._engine.priorities is not None:
@@ -133,7 +154,7 @@ class Sampling:
             get_rewards = functools.partial(self._owner.get_range, self._owner._store["reward"])
             for line in np.flatnonzero(known[0]):
                 window = get_rewards(int(starts[line]), int(starts[line] + lengths[line]))
-                rewards[line] = np.tensordot(self._engine.windows.powers[: len(window)], window, 1)
+                rewards[line] = np.tensordot(batch.located.powers[: len(window)], window, 1)
 
     def _restack(self, arrays: Arrays, name: str, slots: np.ndarray) -> None:
         """An override may give stacks of another shape, so the first one decides it."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from replay.checkpoint.dopamine_flags import rebuild_flags
 from replay.compat.validity import invalid_range, strictly_valid
-from replay.compat.views import Store, WatchedSet
+from replay.compat.views import StoreView, WatchedSet
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL
 from replay.util.checks import whole_number
@@ -35,9 +35,9 @@ class AssignableState:
         self._assigned_range: tuple[int, Any] = -1, None
         self._known_ends: tuple[int, Any] = -1, None
 
-    def store(self) -> Store:
+    def store(self) -> StoreView:
         """The columns by name."""
-        return Store(self._engine, self.wrong_columns, self._unsettle)
+        return StoreView(self._engine, self.wrong_columns, self._unsettle)
 
     def assign_count(self, count: Any) -> None:
         """Sets the number of rows ever written."""

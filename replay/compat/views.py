@@ -27,7 +27,7 @@ def get_range(ring: Ring, array: Any, start: int, end: int) -> np.ndarray:
     return array[first + np.arange(start, end) % size]
 
 
-class Store(MutableMapping[str, Any]):
+class StoreView(MutableMapping[str, Any]):
     """The columns by name, as arrays."""
 
     def __init__(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from replay.core import trajectories
 from replay.core.gather import NO_ROW, Gather, Move
 from replay.core.helper import Helper
 from replay.core.jit import prepared
@@ -17,11 +18,22 @@ from replay.core.outputs import Outputs
 from replay.core.recipes import FIRST, LAST, Recipe
 from replay.core.ring import Ring
 from replay.core.samplers import PrioritizedSampler, Sampler
-from replay.core.windows import LITERALLY, SKIPPING_UNDRAWABLE, WITHIN_EPISODES, Windows, arrange
+from replay.core.windows import (
+    LITERALLY,
+    SKIPPING_UNDRAWABLE,
+    WITHIN_EPISODES,
+    Window,
+    Windows,
+    arrange,
+    window_setter,
+)
 
 _MOST_KEPT = 16
 _MOST_BYTES_KEPT = 256 << 20
 _MOST_BYTES_PREFETCHED = 512  # Of one column, for one sample.
+
+_NO_WINDOW = 0, 0.0
+_WAYS = WITHIN_EPISODES, LITERALLY, SKIPPING_UNDRAWABLE
 
 Arrays = dict[str, np.ndarray]
 
@@ -29,15 +41,26 @@ Arrays = dict[str, np.ndarray]
 class Batch:
     """A batch whose rows are chosen. Its stored values arrive when `fill` has run."""
 
-    __slots__ = ("_helper", "_space", "arrays", "filled", "located", "lock")
+    __slots__ = ("_helper", "_space", "arrays", "filled", "located", "lock", "window")
 
     def __init__(self, space: "Workspace", helper: Helper) -> None:
         self.arrays = space.outputs.views()
         self.located = space.located
+        self.window = space.window
         self.filled = False
         self.lock: Any = None  # Only a batch that several threads may fill has one.
         self._space = space
         self._helper = helper
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its arrays."""
+        return self._space.outputs.nbytes
+
+    @property
+    def frames(self) -> np.ndarray:
+        """`[2, N, K]`: the slots that its states and next states are gathered from."""
+        return self._space._stacks
 
     def fill(self) -> Arrays:
         """Moves the bytes, once, or waits while another thread does."""
@@ -73,36 +96,62 @@ class Planner:
         leading: tuple[int, ...],
         helper: Helper,
     ) -> None:
-        self._new_workspace = functools.partial(Workspace, ring, windows, sampler, recipe, leading)
+        self._usual = windows.usual
+        kind = _TrajectorySpace if recipe.trajectories else Workspace
+        self._new_workspace = functools.partial(kind, ring, windows, sampler, recipe, leading)
         self._helper = helper
         self._kept: list[Workspace] = []
 
-    def plan(self, slots: np.ndarray, literal: bool = False) -> Batch:
+    def plan(self, slots: np.ndarray, literal: bool = False, window: Window | None = None) -> Batch:
         """The batch that starts at `slots`, which are flat and in range, or `NO_ROW`."""
-        space = self._free_workspace()
-        space.locate(slots, literal)
-        space.complete()
-        return Batch(space, self._helper)
+        space = self._free_workspace(window or self._usual)
+        space.locate(slots, LITERALLY if literal else WITHIN_EPISODES)
+        return self._completed(space)
 
-    def draw(self) -> Batch | None:
+    def plan_drawable(self, slots: np.ndarray) -> Batch | None:
+        """`plan`, or None if any of the slots cannot be drawn."""
+        space = self._free_workspace(self._usual)
+        return self._completed(space) if space.locate(slots, SKIPPING_UNDRAWABLE) else None
+
+    def plan_trajectories(self, anchors: np.ndarray, burn_in: int, crosses: bool) -> Batch:
+        """The batch of trajectories around these slots, if the recipe is for those."""
+        space = self._free_workspace(self._usual)
+        assert isinstance(space, _TrajectorySpace)
+        space.walk(anchors, burn_in, crosses)
+        return self._completed(space)
+
+    def draw(self, window: Window) -> Batch | None:
         """A shortcut to the plan for `[B]` drawable slots: it checks them as it locates them.
 
         The batch is the one that drawing and then planning gives. On None, do that instead.
         """
-        space = self._free_workspace()
+        space = self._free_workspace(window)
         if not space.draw():
             return None
         space.complete()
         return Batch(space, self._helper)
 
-    def _free_workspace(self) -> "Workspace":
+    def gave_as_slots(self, array: np.ndarray) -> bool:
+        """Whether an array is the `indices` of a recent batch."""
+        return any(np.may_share_memory(array, space.located.indices) for space in self._kept)
+
+    def _completed(self, space: "Workspace") -> Batch:
+        space.complete()
+        return Batch(space, self._helper)
+
+    def _free_workspace(self, window: Window) -> "Workspace":
         for space in self._kept:
             if space.outputs.is_free():
-                return space
-        space = self._new_workspace()
-        space.outputs.seal()
-        room = min(_MOST_KEPT, _MOST_BYTES_KEPT // max(1, space.outputs.nbytes))
-        self._kept = [space, *self._kept][:room]
+                break
+        else:
+            space = self._new_workspace()
+            space.outputs.seal()
+            room = min(_MOST_KEPT, _MOST_BYTES_KEPT // max(1, space.outputs.nbytes))
+            self._kept = [space, *self._kept][:room]
+        if space.window != window:
+            space.window = _NO_WINDOW  # In case of an interrupt.
+            space.set_window(*window)
+            space.window = window
         return space
 
 
@@ -125,6 +174,8 @@ class Workspace:
         self.outputs = Outputs(fields + recipe.copied(ring.fields, leading))
         flat = {f.name: self.outputs.arrays[place].reshape(-1) for place, f in enumerate(fields)}
         self._prepare_locating(ring, windows, sampler, recipe, flat, math.prod(leading))
+        self.window: Window = _NO_WINDOW
+        self.set_window = window_setter(self.located)
         self._prepare_completing(ring, windows, sampler, recipe, flat)
         self._prepare_gathering(ring, recipe, self.outputs.arrays[len(fields) :])
 
@@ -132,18 +183,17 @@ class Workspace:
         """Locates the drawable slots of the sampler's first round. Too few leave no trace."""
         fractions, _, choose = self._first_round
         self._randomness.generator().random(out=fractions)
-        if choose() and self._locators[SKIPPING_UNDRAWABLE]():
+        if choose() and self._locate_first_round():
             return True
         self._randomness.take_back(len(fractions))
         return False
 
-    def locate(self, slots: np.ndarray, literal: bool) -> None:
-        """Works out the stacks and windows of the given slots."""
+    def locate(self, slots: np.ndarray, way: int) -> bool:
+        """Works out the stacks and windows of the given slots. False if it skipped any."""
         self._starts[...] = slots
-        if self._locators:
-            self._locators[LITERALLY if literal else WITHIN_EPISODES]()
         if self._mask is not None:
             np.not_equal(slots, NO_ROW, out=self._mask)
+        return not self._locators or self._locators[way]()
 
     def complete(self) -> None:
         """Works out all else that is not copied from a column."""
@@ -168,7 +218,13 @@ class Workspace:
         flat: Arrays,
         size: int,
     ) -> None:
-        located = windows.empty(3 if any(e.at == LAST for e in recipe.elements) else 2, size)
+        only_rows = _is_only_rows(windows, recipe)
+        planes = 3 if any(element.at == LAST for element in recipe.elements) else 2
+        located = (
+            windows.empty(1, size, 1)
+            if only_rows
+            else windows.empty(planes, size, windows.stack_size)
+        )
         terminals = flat.get("terminal", located.terminals)
         is_narrow = terminals.dtype.char in "?bB"
         self._wide_terminals = None if is_narrow else terminals
@@ -181,17 +237,15 @@ class Workspace:
         self._mask = flat.get("mask")
         self._randomness = sampler.randomness
         self._locators: list[Callable[[], bool]] = []
-        if _is_only_rows(windows, recipe):  # The slots are the whole grid.
+        if only_rows:  # The slots are the whole grid.
             self._starts = located.grids[0, :, 0]
             return
         self._first_round = sampler.first_round(size)
         self._starts = self._first_round.slots[:size]
         wanted = _small_spans(ring, windows, recipe)
-        self._locators = [
-            windows.locator(self._starts, WITHIN_EPISODES, self.located, wanted),
-            windows.locator(self._starts, LITERALLY, self.located, wanted),
-            windows.locator(self._first_round.slots, SKIPPING_UNDRAWABLE, self.located, wanted),
-        ]
+        locator = functools.partial(windows.locator, out=self.located, wanted=wanted)
+        self._locators = [locator(self._starts, way) for way in _WAYS]
+        self._locate_first_round = locator(self._first_round.slots, SKIPPING_UNDRAWABLE)
 
     def _prepare_completing(
         self, ring: Ring, windows: Windows, sampler: Sampler, recipe: Recipe, flat: Arrays
@@ -209,7 +263,7 @@ class Workspace:
             order = recipe.repeat_first, recipe.newest_first
             self._arrange = prepared(arrange, self.located.grids, *order, self._stacks)
         self._weigh: Callable[[], Any] | None = None
-        if isinstance(sampler, PrioritizedSampler):
+        if isinstance(sampler, PrioritizedSampler) and "weights" in flat:
             raw = flat.get("sampling_probabilities", np.empty(size, np.float32))
             self._weigh = sampler.weigher(self._starts, raw, flat["weights"])
 
@@ -225,10 +279,37 @@ class Workspace:
         self.gather = Gather(moves)
 
 
+class _TrajectorySpace(Workspace):
+    """A workspace whose first step is `walk`."""
+
+    def walk(self, anchors: np.ndarray, burn_in: int, crosses: bool) -> None:
+        """Works out the rows around each anchor."""
+        self._starts[...] = anchors
+        self._walk(burn_in, crosses)
+
+    def _prepare_locating(
+        self,
+        ring: Ring,
+        windows: Windows,
+        sampler: Sampler,
+        recipe: Recipe,
+        flat: Arrays,
+        size: int,
+    ) -> None:
+        self.located = windows.empty(2, size, windows.stack_size)
+        self._wide_terminals = None
+        self._starts = np.empty(len(self.outputs.arrays[0]), np.int64)
+        marks = trajectories.Marks(
+            self.located.grids, *(flat[name] for name in trajectories.Marks._fields[1:])
+        )
+        known = *windows.rows, ring.key_offsets
+        self._walk = prepared(trajectories.locate, *known, self._starts, marks, later=(0, False))
+
+
 def _is_only_rows(windows: Windows, recipe: Recipe) -> bool:
     """Whether a batch is no more than the rows in its start slots."""
     plain = recipe.bare and not recipe.sums and all(e.at == FIRST for e in recipe.elements)
-    return plain and windows.stack_size == windows.horizon == 1
+    return plain and (recipe.only_rows or windows.stack_size == windows.horizon == 1)
 
 
 def _small_spans(ring: Ring, windows: Windows, recipe: Recipe) -> np.ndarray:

@@ -15,7 +15,7 @@ from replay.core.encoded import EncodedColumn
 from replay.core.episodes import Episodes
 from replay.core.fields import Field
 from replay.core.helper import Helper
-from replay.core.inbox import Inbox, append_rows, clear_rows, first_lines
+from replay.core.inbox import Inbox, append_rows, clear_rows, first_lines, rewrite_rows
 from replay.core.jit import prepared
 from replay.core.priorities import Priorities, PriorityArrays
 from replay.core.randomness import Randomness
@@ -205,6 +205,10 @@ class Engine:
                 self._planners = dict([*self._planners.items(), (key, planner)][-_MOST_PLANNERS:])
         return planner
 
+    def gave_as_slots(self, array: np.ndarray) -> bool:
+        """Whether an array is the `indices` of a recent batch, which look like narrowed keys."""
+        return any(planner.gave_as_slots(array) for planner in self._planners.values())
+
     def pin(self, batch: Batch) -> None:
         """Lets `batch` be filled later, on any thread, with what its rows hold now."""
         batch.lock = forks.new_lock()
@@ -229,6 +233,20 @@ class Engine:
             self._shared_files.before_write(overwrites=True)
         self._fill_pinned(math.inf)
         self.clock += 1
+
+    def rewrite(self, slots: np.ndarray, columns: dict[str, np.ndarray]) -> None:
+        """Gives stored rows new values in some columns. The last duplicate wins."""
+        with self.lock:
+            if self._shared_files is not None:
+                self._shared_files.before_write(overwrites=True)
+            self._fill_pinned(math.inf)
+            inbox = Inbox(self.ring, columns, max(1, len(slots)))
+            for array, values in zip(inbox.values, columns.values(), strict=True):
+                array[: len(slots)] = values
+            inbox.streams[: len(slots)] = slots // self.ring.stream_capacity
+            for encode in inbox.encoders:
+                encode(len(slots))
+            rewrite_rows(inbox.table, slots)
 
     def clear(self) -> None:
         """Forgets every row, without touching the columns."""

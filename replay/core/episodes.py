@@ -18,6 +18,7 @@ START = 8  # The episode's first row.
 OPEN = 16  # With FINAL, on a stream's newest row: the episode may still go on from here.
 CONTEXT = 32  # With START: the context rows before it hold the rest of its stack.
 _GOING = STEP | TERMINAL  # Of these two, a row whose episode goes on has only STEP.
+UNKNOWN = np.iinfo(np.int64).min  # In place of a position.
 
 
 class EpisodeArrays(NamedTuple):
@@ -27,6 +28,7 @@ class EpisodeArrays(NamedTuple):
     counts: np.ndarray
     stream_capacity: int
     steps: np.ndarray  # [1]: how many rows have STEP
+    lost_starts: np.ndarray
 
 
 class Episodes:
@@ -36,7 +38,10 @@ class Episodes:
         self._ring = ring
         self.flags = np.zeros(ring.capacity, np.uint8)
         self._steps = np.zeros(1, np.int64)
-        self.arrays = EpisodeArrays(self.flags, ring.counts, ring.stream_capacity, self._steps)
+        # By stream: the position of the latest episode's start that has been overwritten.
+        self.lost_starts = np.full(ring.num_streams, UNKNOWN)
+        rows = self.flags, ring.counts, ring.stream_capacity
+        self.arrays = EpisodeArrays(*rows, self._steps, self.lost_starts)
 
     @property
     def steps(self) -> int:
@@ -111,7 +116,10 @@ def goes_on(episodes: EpisodeArrays, stream: int) -> bool:
 def claim_slot(episodes: EpisodeArrays, stream: int) -> int:
     """Counts one more row in a stream, and returns its slot."""
     episodes.counts[stream] += 1
-    return newest_slot(episodes, stream)
+    slot = newest_slot(episodes, stream)
+    if episodes.flags[slot] & START:
+        episodes.lost_starts[stream] = episodes.counts[stream] - 1 - episodes.stream_capacity
+    return slot
 
 
 @inlined
@@ -129,6 +137,7 @@ def clear_episodes(episodes: EpisodeArrays) -> None:
             set_flags(episodes, slot, 0)
     for stream in range(len(episodes.counts)):
         episodes.counts[stream] = 0
+        episodes.lost_starts[stream] = UNKNOWN
 
 
 @kernel
@@ -137,8 +146,9 @@ def _assign(
     counts: np.ndarray,
     size: int,
     steps: np.ndarray,
+    lost_starts: np.ndarray,
     slots: np.ndarray,
     new_flags: np.ndarray,
 ) -> None:
     for i, slot in enumerate(slots):
-        set_flags(EpisodeArrays(flags, counts, size, steps), slot, new_flags[i])
+        set_flags(EpisodeArrays(flags, counts, size, steps, lost_starts), slot, new_flags[i])

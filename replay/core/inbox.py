@@ -122,6 +122,13 @@ def append_rows(
 
 
 @kernel
+def rewrite_rows(table: np.ndarray, slots: np.ndarray) -> None:
+    """Copies each line of an inbox to a slot, whose flags stay as they are."""
+    for line, slot in enumerate(slots):
+        store_line(table, line, slot)
+
+
+@kernel
 def clear_rows(episodes: EpisodeArrays, priorities: PriorityArrays) -> None:
     """Forgets every row, without touching the columns."""
     clear_episodes(episodes)

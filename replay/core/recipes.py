@@ -37,6 +37,9 @@ class Recipe(NamedTuple):
     newest_first: bool = False
     bare: bool = False  # Without `terminal`, `discount` and `keys`.
     with_slots: bool = False  # With `indices`, and raw priorities as `sampling_probabilities`.
+    only_rows: bool = False  # With `bare`: no stack or window is looked for.
+    # A batch of trajectories has `keys` and four flags. Its AFTER is the row itself, if a step.
+    trajectories: bool = False
 
     def worked_out(
         self, stored: Mapping[str, Field], leading: tuple[int, ...], prioritized: bool, index: Any
@@ -49,6 +52,9 @@ class Recipe(NamedTuple):
         }
         if self.bare:
             scalars.clear()
+        if self.trajectories:
+            scalars = dict.fromkeys(("is_first", "is_last", "is_terminal"), np.bool_)
+            scalars["keys"] = np.int64
         if self.with_slots:
             scalars["indices"] = index
         if len(leading) == 2:
@@ -58,7 +64,7 @@ class Recipe(NamedTuple):
         summed = ((name, stored[column]) for name, column in self.sums)
         fields = [Field(name, leading + field.shape, field.dtype) for name, field in summed]
         fields += [Field(name, leading, np.dtype(dtype)) for name, dtype in scalars.items()]
-        if prioritized:
+        if prioritized and not self.bare:
             fields.append(Field("weights", leading[:1], np.dtype(np.float32)))
         return fields
 

@@ -83,6 +83,17 @@ class Ring:
         slots = np.empty(len(keys), np.int64)
         return slots, _slots_of(self.counts, self.key_offsets, self.stream_capacity, keys, slots)
 
+    def keys_of(self, slots: np.ndarray) -> np.ndarray:
+        """The key of the row in each slot."""
+        streams = slots // self.stream_capacity
+        newest = self.counts[streams] - 1
+        positions = newest - (newest - slots) % self.stream_capacity
+        return (positions + self.key_offsets[streams]) * self.num_streams + streams
+
+    def newest_key(self) -> int:
+        """A key that none given out so far is above."""
+        return int((self.counts + self.key_offsets).max()) * self.num_streams - 1
+
     def writes_before_loss(self, slots: np.ndarray) -> int:
         """How many rows any stream may add before one of `slots` is overwritten."""
         return _writes_before_loss(self.counts, self.stream_capacity, slots.reshape(-1))

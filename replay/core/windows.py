@@ -18,12 +18,17 @@ from replay.core.ring import Ring
 # The ways to locate start slots. A literal stack or window is simply the neighbouring slots.
 WITHIN_EPISODES, LITERALLY, SKIPPING_UNDRAWABLE = range(3)
 
+Window = tuple[int, float]  # The horizon, and gamma.
+
+_LONGEST_PER_CALL = 4096  # A call's own horizon. Every batch keeps room for so many powers.
 _KERNEL_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQfdFD"))
 
 
 class Located(NamedTuple):
-    """What is worked out for N start slots."""
+    """What is worked out for N start slots, after the window that it is worked out for."""
 
+    horizon: np.ndarray  # [1]
+    powers: np.ndarray  # float32: those of gamma, from 0 to at least the horizon
     # [2 or 3, N, K], oldest first: the stack at the window's first row, at the row after the
     # window and, if there is a third plane, at the window's last row.
     grids: np.ndarray
@@ -44,25 +49,37 @@ class Windows:
         self.horizon = horizon
         self.gamma = gamma
         self.powers = np.array([gamma**step for step in range(horizon + 1)], np.float32)
+        self.usual: Window = horizon, gamma
+        self._longest = max(horizon, min(_LONGEST_PER_CALL, ring.stream_capacity - stack_size))
         self._ring = ring
-        self._rows = episodes.flags, ring.counts, ring.stream_capacity
+        self.rows = episodes.flags, ring.counts, ring.stream_capacity
 
-    def drawable(self, slots: np.ndarray) -> np.ndarray:
+    def window(self, horizon: int | None, gamma: float | None) -> Window:
+        """The window for one call, from checked values. None stands for the usual one."""
+        if horizon is None:
+            return self.usual if gamma is None else (self.horizon, gamma)
+        if horizon > self._longest:
+            raise ValueError(f"update_horizon can be at most {self._longest} here, got {horizon}.")
+        return horizon, self.gamma if gamma is None else gamma
+
+    def drawable(self, slots: np.ndarray, window: Window | None = None) -> np.ndarray:
         """Which slots hold a step whose stack is still there and whose window is known."""
         result = np.empty(len(slots), np.bool_)
-        _drawable(*self._rows, self.stack_size, self.horizon, slots, result)
+        _drawable(*self.rows, self.stack_size, (window or self.usual)[0], slots, result)
         return result
 
     def following(self, starts: np.ndarray, length: int) -> np.ndarray:
         """`[B, T]`: the steps from each start on, and `NO_ROW` past the last one of its episode."""
         slots = np.full((len(starts), length), NO_ROW, np.int64)
-        _following(*self._rows, starts, slots)
+        _following(*self.rows, starts, slots)
         return slots
 
-    def empty(self, planes: int, count: int) -> Located:
+    def empty(self, planes: int, count: int, stack_size: int) -> Located:
         """Room for `count` start slots. Lengths are 1, which they stay if nothing is located."""
         return Located(
-            grids=np.empty((planes, count, self.stack_size), np.int64),
+            horizon=np.ones(1, np.int64),
+            powers=np.empty(self._longest + 1, np.float32),
+            grids=np.empty((planes, count, stack_size), np.int64),
             lengths=np.ones(count, np.int64),
             terminals=np.empty(count, np.bool_),
             discounts=np.empty(count, np.float32),
@@ -83,8 +100,7 @@ class Windows:
         Meanwhile it prefetches, for each (address, row size, length) in `wanted`, that many bytes
         from `address + slot * row size` on.
         """
-        known = *self._rows, self._ring.key_offsets, self.powers
-        return prepared(_locate, *known, *out, starts, way, wanted)
+        return prepared(_locate, *self.rows, self._ring.key_offsets, *out, starts, way, wanted)
 
     def summer(self, rewards: Any, located: Located, out: np.ndarray) -> Callable[[], bool]:
         """A function that fills `out` `[N, R]` with each window's discounted sum of `rewards`.
@@ -93,22 +109,37 @@ class Windows:
         """
         if not isinstance(rewards, np.ndarray) or rewards.dtype not in _KERNEL_DTYPES:
             return functools.partial(self._sum_copied, rewards, located, out)
-        column = rewards.reshape(len(rewards), -1), self._ring.stream_capacity, self.powers
-        return prepared(_sum_rewards, *column, located.indices, located.lengths, out)
+        column = rewards.reshape(len(rewards), -1), self._ring.stream_capacity
+        return prepared(
+            _sum_rewards, *column, located.powers, located.indices, located.lengths, out
+        )
 
     def _sum_copied(self, rewards: Any, located: Located, out: np.ndarray) -> bool:
         """For a column that a kernel cannot read: compressed, or of float16."""
         size = self._ring.stream_capacity
+        horizon = located.horizon.item()
         starts = located.indices.clip(0)[:, None]
-        slots = starts // size * size + (starts + np.arange(self.horizon)) % size  # [N, n]
+        slots = starts // size * size + (starts + np.arange(horizon)) % size  # [N, n]
         copy = rewards[slots].reshape(slots.size, out.shape[1])
         copy = copy.astype(np.result_type(copy, np.float32))
         sums = np.empty(out.shape, copy.dtype)
-        firsts = np.arange(len(slots)) * self.horizon
-        _sum_rewards(copy, self.horizon, self.powers, firsts, located.lengths, sums)
+        firsts = np.arange(len(slots)) * horizon
+        _sum_rewards(copy, horizon, located.powers, firsts, located.lengths, sums)
         with np.errstate(all="ignore"):
             out[...] = sums
             return not _overflowed.py_func(out.astype(sums.dtype), sums).any()
+
+
+def window_setter(located: Located) -> Callable[[int, float], None]:
+    """A function that gives `located` its horizon and gamma."""
+    return prepared(_set_window, located.horizon, located.powers, later=(1, 1.0))
+
+
+@kernel
+def _set_window(horizons: np.ndarray, powers: np.ndarray, horizon: int, gamma: float) -> None:
+    horizons[0] = horizon
+    for step in range(horizon + 1):
+        powers[step] = gamma ** np.float64(step)  # As Python rounds it.
 
 
 @inlined
@@ -131,7 +162,7 @@ def shift(slot: int, by: int, first: int, size: int) -> int:
 
 
 @inlined
-def _history(flags: np.ndarray, slot: int, first: int, size: int, older: int, stack: int) -> int:
+def history_of(flags: np.ndarray, slot: int, first: int, size: int, older: int, stack: int) -> int:
     """How many earlier rows are in a slot's stack, or -1 if one of them has been overwritten."""
     count = 0
     while (
@@ -173,7 +204,7 @@ def _drawable(
         if 0 <= slot < size * len(counts):
             _, first, older, newer = place_of(counts, size, slot)
             if _window(flags, slot, first, size, newer, horizon) > 0:
-                out[i] = _history(flags, slot, first, size, older, stack) >= 0
+                out[i] = history_of(flags, slot, first, size, older, stack) >= 0
 
 
 @kernel
@@ -182,6 +213,7 @@ def _locate(
     counts: np.ndarray,
     size: int,
     key_offsets: np.ndarray,
+    horizons: np.ndarray,
     powers: np.ndarray,
     grids: np.ndarray,
     lengths: np.ndarray,
@@ -194,7 +226,7 @@ def _locate(
     wanted: np.ndarray,
 ) -> bool:
     stack = grids.shape[2]
-    horizon = len(powers) - 1
+    horizon = horizons[0]
     found = 0
     for slot in slots[: len(indices)]:  # Each is a cache miss, and these overlap.
         prefetch(np.int64(flags.ctypes.data) + slot)
@@ -220,7 +252,7 @@ def _locate(
         stream, first, older, newer = place_of(counts, size, slot)
         history = length = 0
         if way != LITERALLY:
-            history = _history(flags, slot, first, size, older, stack)
+            history = history_of(flags, slot, first, size, older, stack)
             length = _window(flags, slot, first, size, newer, horizon)
         if way == SKIPPING_UNDRAWABLE and (history < 0 or length <= 0):
             found -= 1
@@ -267,12 +299,11 @@ def _sum_rewards(
     lengths: np.ndarray,
     out: np.ndarray,
 ) -> bool:
-    if len(powers) == 2 and out.shape[1] == 1:  # The usual case is worth a loop of its own.
-        for i in range(len(slots)):
-            out[i, 0] = rewards[np.uint64(slots[i]), 0] if lengths[i] else 0
-        return True
     overflowed = False
     for i in range(len(slots)):
+        if lengths[i] == 1 and out.shape[1] == 1:  # The usual case is worth a shortcut.
+            out[i, 0] = rewards[np.uint64(slots[i]), 0]
+            continue
         slot = np.int64(slots[i])
         first = slot // size * size if lengths[i] > 1 else 0
         for item in range(out.shape[1]):

@@ -1,5 +1,6 @@
 """The learner's end of a sharded buffer, which looks like a local one."""
 
+import collections
 import contextlib
 import math
 import os
@@ -32,6 +33,8 @@ from replay.util.checks import not_negative, optional_whole_number, whole_number
 from replay.util.folders import Location
 
 _BLOCK_SIZE = 64
+_RECENT_BATCHES = 64
+_NEVER_GIVEN = (1 << 58) - 1  # A key of a generation that no shard reaches.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 _NOT_PASSED_ON = frozenset(
     {"self", "replay_capacity", "num_shards", "num_writers", "prioritized", "limiter"}
@@ -134,6 +137,7 @@ class ShardedReplayBuffer(Prioritizing, Source):
         self._max_staleness = not_negative("max_staleness", max_staleness)
         self._batch_size = given["batch_size"]
         self._areas = Areas()
+        self._recent_keys = collections.deque[np.ndarray](maxlen=_RECENT_BATCHES)
         self._beta = not_negative("beta", beta)
         self._process = os.getpid()
         # Guards the fleet and the own writers. It is not held while the limiter is waited for.
@@ -218,6 +222,15 @@ class ShardedReplayBuffer(Prioritizing, Source):
         count = self._count(batch_size)
         return self._schema.tuple_elements(count, self._schema.extras, self._layout.prioritized)
 
+    def _widen(self, keys: np.ndarray, bits: int) -> np.ndarray:
+        """The high bits say how often a shard was restored, so narrowed keys are looked up."""
+        ones = (1 << bits) - 1
+        with self._lock:
+            recent = {key & ones: key for batch in self._recent_keys for key in batch.tolist()}
+        recent[ones] = -1
+        wide = [recent.get(key & ones, _NEVER_GIVEN) for key in keys.reshape(-1).tolist()]
+        return np.array(wide, np.int64).reshape(keys.shape)
+
     def _can_plan(self) -> bool:
         return False
 
@@ -238,6 +251,8 @@ class ShardedReplayBuffer(Prioritizing, Source):
                     batch = drawing.draw(fleet, self._layout, request, self._generator, self.beta)
                     if batch is not None:
                         fleet.samples += request.args[0]
+                        if "keys" in batch:
+                            self._recent_keys.append(batch["keys"].flatten())
                         return batch
             if time.monotonic() >= deadline:
                 reason = hindrance or "no shard gave its part"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from replay.buffer.replay_buffer import NoPrioritiesError
+from replay.core.keys import as_keys
 from replay.core.priorities import Priorities
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import ShardMap
@@ -23,6 +24,7 @@ class Prioritizing:
     _priority_checks: Priorities | None
     _beta: float
     _lock: Any
+    _widen: Callable[[np.ndarray, int], np.ndarray]
     _open_fleet: Callable[[], Fleet]
     _flushed: Callable[[], contextlib.AbstractContextManager[Fleet]]
 
@@ -45,9 +47,9 @@ class Prioritizing:
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """A local buffer's `update_priorities`. They travel with the next message to each shard."""
-        keys = np.asarray(keys)
-        if keys.dtype != np.int64 and keys.size:
-            raise TypeError(f"keys must be the int64 'keys' of a batch, got dtype {keys.dtype}.")
+        keys = as_keys(keys)
+        if keys.dtype.itemsize == 4:
+            keys = self._widen(keys, 32)
         values = self._priorities().check_many(priorities, keys.shape)
         keys = keys.astype(np.int64).reshape(-1)
         values = values[keys >= 0]

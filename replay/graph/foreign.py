@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from replay.buffer.requests import Request
 from replay.buffer.schema import specs_of
-from replay.buffer.source import Request
 
 
 class ForeignMemory:
@@ -15,12 +15,14 @@ class ForeignMemory:
         self._memory = memory
         self._discount = np.float32(discount)
 
-    def sample_transition_batch(self, *batch_size: int) -> Any:
-        return self._memory.sample_transition_batch(*batch_size)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._memory, name)
 
-    def sample(self, *batch_size: int) -> dict[str, Any]:
+    def sample(self, *batch_size: int, **options: Any) -> dict[str, Any]:
         if hasattr(self._memory, "sample"):
-            return self._memory.sample(*batch_size)
+            return self._memory.sample(*batch_size, **options)
+        if options:
+            raise TypeError(f"This wrapped_memory has only a tuple, and takes no {min(options)}.")
         names = [element.name for element in self._memory.get_transition_elements()]
         batch = dict(zip(names, self.sample_transition_batch(*batch_size), strict=True))
         if "terminal" in batch:
@@ -29,15 +31,14 @@ class ForeignMemory:
             batch.setdefault("keys", np.asarray(batch["indices"], np.int64))
         return batch
 
-    def sample_sequences(self, batch_size: int, length: int) -> dict[str, Any]:
-        return self._memory.sample_sequences(batch_size, length)
-
     def _batch_specs(self, request: Request) -> dict[str, Any]:
         if hasattr(self._memory, "_batch_specs"):  # A proxy, which forwards to one of ours.
             args = request.args or (self._memory._batch_size,)
             return self._memory._batch_specs(request._replace(args=args))
-        if request.method != "sample":
-            raise TypeError("The shapes of this wrapped_memory's sequences are not known.")
+        if request.method != "sample" or "count" in dict(request.options):
+            raise TypeError(
+                f"The shapes that this wrapped_memory gives for {request} are not known."
+            )
         elements = {name: rest for name, *rest in self._memory.get_transition_elements()}
         if "terminal" in elements:
             elements.setdefault("discount", [elements["terminal"][0], np.float32])

@@ -1,7 +1,6 @@
-"""Handing arrays to TensorFlow, and ops that produce batches."""
+"""Handing arrays to TensorFlow."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,36 +50,6 @@ def other_than_cpu(device: str | None) -> str | None:
         return None
     spec = tensorflow().DeviceSpec.from_string(device)
     return None if spec.device_type in (None, "CPU") and not spec.device_index else device
-
-
-def tensor_specs(specs: Any) -> Any:
-    """A nest of `TensorSpec`s, from one of `Spec`s."""
-    tf = tensorflow()
-    return nest.map_structure(
-        lambda spec: tf.TensorSpec(spec.shape, tf.as_dtype(spec.dtype)), specs
-    )
-
-
-def batch_op(produce: Callable[[], Any], specs: Any) -> Any:
-    """Tensors of the form of `specs`, for which `produce` is called once in each run."""
-    tf = tensorflow()
-    flat_specs = tf.nest.flatten(specs)
-
-    def flat_batch() -> list[Any]:
-        return tf.nest.flatten(produce())
-
-    with tf.name_scope("sample_replay"), tf.device("/cpu:*"):
-        types = [spec.dtype for spec in flat_specs]
-        tensors = python_op(flat_batch, [], types, "replay_sample_py_func")
-    for tensor, spec in zip(tensors, flat_specs, strict=True):
-        tensor.set_shape(spec.shape)
-    return tf.nest.pack_sequence_as(specs, tensors)
-
-
-def python_op(function: Callable[..., Any], inputs: list[Any], types: Any, name: str) -> Any:
-    """`tf.py_function`, without autograph rewriting the buffer's code."""
-    tf = tensorflow()
-    return tf.py_function(tf.autograph.experimental.do_not_convert(function), inputs, types, name)
 
 
 def on_device(batch: Any, device: str | None) -> Any:

@@ -3,18 +3,22 @@
 import collections
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from replay.buffer.schema import ReplayElement, specs_of
-from replay.buffer.source import Request, Source, request_for
+import numpy as np
+
+from replay.buffer.requests import Readable, Request
+from replay.buffer.schema import ReplayElement, Spec, specs_of
+from replay.buffer.source import Source
 from replay.buffer.staging import StagingArea
 from replay.core.outputs import aligned_copies
-from replay.graph import tensors
+from replay.graph import ops, tensors
 from replay.graph.foreign import ForeignMemory
 from replay.util import nest
 from replay.util.checks import whole_number
 
+_MAY_VARY = ("update_horizon", "gamma", "newest")
 _NOT_GIVEN: Any = object()
 _SHORTCUTS = {
     **{"states": "state", "actions": "action", "rewards": "reward", "next_states": "next_state"},
@@ -23,7 +27,7 @@ _SHORTCUTS = {
 }
 
 
-class Wrapper:
+class Wrapper(Readable):
     """Feeds TensorFlow from `memory`.
 
     tensor2tensor skips the constructor, sets only `memory` and `batch_size`, and calls
@@ -36,6 +40,7 @@ class Wrapper:
     _staging_depth = 1
     _device: str | None = None
     _full_discount: float | None = None
+    _to_tensor: Callable[[Any], Any] = staticmethod(tensors.to_tensor)
 
     def _wrap(self, memory: Any, arguments: dict[str, Any]) -> None:
         self.memory = memory
@@ -63,10 +68,12 @@ class Wrapper:
         if self._staging is not None:
             self._staging.close()
         self._staging = None
+        self._to_tensor = functools.partial(tensors.to_tensor, device=self._device)
         if use_staging:
-            convert = functools.partial(tensors.to_tensor, device=self._device)
-            self._staging = StagingArea(self._source, self._staging_depth, convert)
-            self._staging._convert_only_reads = True
+            self._staging = StagingArea(self._source, self._staging_depth, self._to_tensor)
+            self._staging._only_read.append(self._to_tensor)
+            if self._device is None:
+                self._staging._light.append(self._to_tensor)
 
     def unpack_transition(
         self, transition_tensors: Sequence[Any], transition_type: Sequence[ReplayElement]
@@ -113,30 +120,30 @@ class Wrapper:
             return self.sample()
         elements = self.memory.get_transition_elements()
         if tensors.tensorflow().executing_eagerly():
-            return _by_name(self._fetch(self._transition_request(), to_device=True), elements)
+            return _by_name(self._fetch(self._transition_request(), self._to_tensor), elements)
         return _by_name(self._tuple_op(elements), elements)
 
     def _tuple_op(self, elements: Sequence[ReplayElement]) -> Sequence[Any]:
-        specs = tensors.tensor_specs(tuple(specs_of(shape, dtype) for _, shape, dtype in elements))
-        batch = tensors.batch_op(lambda: self._fetch(self._transition_request(), False), specs)
-        return tensors.on_device(batch, self._device)
+        specs = tuple(specs_of(shape, _numpy_dtypes(dtype)) for _, shape, dtype in elements)
+        fetch = functools.partial(self._fetch, self._transition_request(), None)
+        return tensors.on_device(ops.batch_op(fetch, [], specs, self._is_exact), self._device)
 
     @property
     def _has_tuple(self) -> bool:
-        return hasattr(self.memory, "get_transition_elements")
+        return getattr(self.memory, "_has_tuple", hasattr(self.memory, "get_transition_elements"))
 
     def _transition_request(self) -> Request:
         method = "sample_transition_batch" if self._has_tuple else "sample"
-        return request_for(self._source, method, None)
+        return self._checked(Request(method, (None,)))
 
     def _prefetch(self) -> None:
         if self._staging is not None:
-            self._staging._prefetch(self._transition_request(), tensors.to_tensor)
+            self._staging._prefetch(self._transition_request(), None)
 
     def _prefetch_op(self) -> Any:
         tf = tensors.tensorflow()
         with tf.name_scope("sample_replay"), tf.device("/cpu:*"):
-            return tensors.python_op(self._prefetch, [], [], "replay_prefetch_py_func")
+            return ops.python_op(self._prefetch, [], [], "replay_prefetch_py_func")
 
     @property
     def _source(self) -> Any:
@@ -144,44 +151,74 @@ class Wrapper:
             return self.memory
         return ForeignMemory(self.memory, self._full_discount or 0.0)
 
-    def _fetch(self, request: Request, to_device: bool) -> Any:
-        """One batch as eager tensors. An op's must stay on the CPU, where the op is."""
+    @property
+    def _is_exact(self) -> bool:
+        """Whether the memory's arrays are new ones, of just the shapes and dtypes that it says."""
+        return isinstance(self.memory, Source) and self.memory._can_plan()
+
+    def _checked(self, request: Request) -> Request:
+        if len(request.args) == 2 and request.args[0] is None:  # Sequences need a size.
+            return request.checked(self.batch_size)
+        return request.checked(self.memory._batch_size if isinstance(self.memory, Source) else None)
+
+    def _fetch(self, request: Request, convert: Callable[[Any], Any] | None) -> Any:
+        """One batch. An op takes it as arrays, since it could not use tensors on a device."""
         if self._staging is not None:
-            return self._staging._take(request, None if to_device else tensors.to_tensor)
-        source = self._source
-        batch = getattr(source, request.method)(*request.args)
-        if source is not self.memory or not source._can_plan():
-            batch = aligned_copies(batch)  # Its sampler may write to these arrays again.
-        device = self._device if to_device else None
-        return nest.map_leaves(functools.partial(tensors.to_tensor, device=device), batch)
+            return self._staging._take(request, convert)
+        batch = (
+            request.call(self.memory)
+            if self._is_exact
+            else aligned_copies(request.call(self._source))
+        )
+        return batch if convert is None else nest.map_leaves(convert, batch)
 
-    def _batch(self, request: Request) -> dict[str, Any]:
+    def _fetch_keys(self, keys: Any) -> Any:
+        return self._fetch(Request("get", (keys.numpy(),)), None)
+
+    def _serve(self, request: Request) -> Any:
+        """Tensors: eagerly without a copy, or as an op inside a graph."""
         if tensors.tensorflow().executing_eagerly():
-            return self._fetch(request, to_device=True)
-        return tensors.on_device(self._batch_op(request), self._device)
+            return self._fetch(self._checked(request), self._to_tensor)
+        return tensors.on_device(self._op(request), self._device)
 
-    def _batch_op(self, request: Request) -> dict[str, Any]:
-        specs = tensors.tensor_specs(self._source._batch_specs(request))
+    def _op(self, request: Request) -> Any:
+        tf = tensors.tensorflow()
+        if request.method == "valid_keys":
+            fetch = functools.partial(self._fetch, request, None)
+            return ops.batch_op(fetch, [], Spec((None,), np.dtype(np.int64)), pack=False)
+        if request.method == "get":
+            keys = tf.convert_to_tensor(request.args[0])
+            specs = self._source._batch_specs(Request("get", tuple(keys.shape)))
+            return ops.batch_op(self._fetch_keys, [keys], specs, self._is_exact)
+        # These change no shape, so they may be tensors, whose values come with each run.
+        varying = {n: v for n, v in request.options if n in _MAY_VARY and tf.is_tensor(v)}
+        constant = tuple(item for item in request.options if item[0] not in varying)
+        fixed = self._checked(request._replace(options=constant))
 
-        def fetch() -> dict[str, Any]:
-            batch = self._fetch(request, to_device=False)
-            return {name: batch[name] for name in specs}
+        def fetch_now(*values: Any) -> Any:
+            if not values:
+                return self._fetch(fixed, None)
+            options = (*fixed.options, *zip(varying, values, strict=True))
+            return self._fetch(self._checked(fixed._replace(options=options)), None)
 
-        return tensors.batch_op(fetch, specs)
+        specs = self._source._batch_specs(fixed)
+        return ops.batch_op(fetch_now, list(varying.values()), specs, self._is_exact)
 
-    def _request(self, batch_size: int | None, length: int | None) -> Request:
-        if length is None:
-            return request_for(self._source, "sample", batch_size)
-        count = self.batch_size if batch_size is None else batch_size
-        return request_for(self._source, "sample_sequences", count, length)
-
-    def sample(self, batch_size: int | None = None) -> dict[str, Any]:
-        """`memory.sample` as tensors: eagerly without a copy, or as an op inside a graph."""
-        return self._batch(self._request(batch_size, None))
-
-    def sample_sequences(self, batch_size: int | None, length: int) -> dict[str, Any]:
-        """`memory.sample_sequences` as tensors."""
-        return self._batch(self._request(batch_size, whole_number("length", length)))
+    def epoch(self, batch_size: int | None = None) -> Any:
+        """`memory.epoch` as tensors. In a graph it is a `tf.data.Dataset`, new on each pass."""
+        tf = tensors.tensorflow()
+        if tf.executing_eagerly():
+            if self._staging is not None:
+                return self._staging.epoch(batch_size)
+            return map(self.get, self.memory._epoch_keys(batch_size))
+        keys = functools.partial(self.memory._epoch_keys, batch_size)
+        dataset = tf.data.Dataset.from_generator(
+            keys, output_signature=tf.TensorSpec([None], tf.int64)
+        )
+        get = tf.autograph.experimental.do_not_convert(
+            lambda keys: self._op(Request("get", (keys,)))
+        )
+        return dataset.map(get)
 
     def as_dataset(self, batch_size: int | None = None, length: int | None = None) -> Any:
         """An endless `tf.data.Dataset` of `sample()` batches, or of sequences of `length`.
@@ -189,15 +226,35 @@ class Wrapper:
         `tf.data` reads ahead by itself, so which batches it gives is not repeatable.
         """
         tf = tensors.tensorflow()
-        request = self._request(batch_size, length)
+        request = Request("sample", (batch_size,))
+        if length is not None:
+            request = Request("sample_sequences", (batch_size, length))
         if self._device is not None:
             warnings.warn(
                 "A dataset's batches stay on the CPU, where tf.data runs. End your pipeline with "
                 f"tf.data.experimental.prefetch_to_device({self._device!r}).",
                 stacklevel=2,
             )
-        batch = tf.autograph.experimental.do_not_convert(lambda _: self._batch_op(request))
+        batch = tf.autograph.experimental.do_not_convert(lambda _: self._op(request))
         return tf.data.Dataset.from_tensors(0).repeat().map(batch)
+
+    def update(self, keys: Any, **values: Any) -> Any:
+        """`memory.update`: at once in eager code, and as an op inside a graph."""
+
+        def write(keys: Any, *leaves: Any) -> None:
+            self._before_change()
+            self.memory.update(keys, **nest.pack(form, leaves))
+
+        form = nest.map_leaves(lambda _: 0, values)
+        inputs = [keys, *nest.flatten_like(form, values)]
+        if tensors.tensorflow().executing_eagerly():
+            return write(*inputs)
+        return ops.python_op(write, inputs, [], "replay_update_py_func")
+
+    @property
+    def dropped_updates(self) -> int:
+        """How many updates came too late, for a row that had been overwritten."""
+        return self.memory.dropped_updates
 
     def _before_change(self) -> None:
         if self._staging is not None:
@@ -305,6 +362,11 @@ class Wrapper:
         self._set_up_staging(state["_staging"] is not None)
         if self._staging is not None:
             self._staging._restore(state["_staging"])
+
+
+def _numpy_dtypes(dtypes: Any) -> Any:
+    """A dtype, or dicts of them, as numpy's. They may have been declared as TensorFlow's."""
+    return nest.map_leaves(lambda dtype: np.dtype(getattr(dtype, "as_numpy_dtype", dtype)), dtypes)
 
 
 def _by_name(values: Sequence[Any], elements: Sequence[ReplayElement]) -> dict[str, Any]:

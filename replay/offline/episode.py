@@ -1,6 +1,5 @@
 """An episode: T rows, which make T - 1 transitions."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -9,6 +8,7 @@ import numpy as np
 from replay.offline import arrays
 from replay.offline.store import Rows, Store, draw_masks
 from replay.offline.transition import Transition, view_of
+from replay.util import forks
 from replay.util.checks import whole_number
 
 
@@ -76,7 +76,7 @@ class Episode:
         """False if a time limit, or the end of the data, cut the episode."""
         return self._store.terminals.item(self._number)
 
-    @functools.cached_property
+    @forks.cached_property
     def transitions(self) -> list[Transition]:
         """Views of the rows, made on first use. They hold no data of their own."""
         return [view_of(self, slot) for slot in range(self._start, self._stop - 1)]

@@ -11,9 +11,11 @@ import gin
 import numpy as np
 
 from replay.buffer import description
-from replay.buffer.replay_buffer import engine_for
+from replay.buffer.assembly import engine_for
+from replay.buffer.reading import shaped, specs_for
+from replay.buffer.requests import Request
 from replay.buffer.schema import ReplayElement, Schema, Spec, Stacking
-from replay.buffer.source import Areas, Request, Source
+from replay.buffer.source import Areas, Plan, Source
 from replay.checkpoint import names, writer
 from replay.checkpoint.dopamine_flags import rebuild_flags
 from replay.checkpoint.errors import CheckpointMismatchError, reading
@@ -158,13 +160,14 @@ class FixedReplayBuffer(Source, Picklable):
         if not self._randomness.is_seeded:
             self._draws = self._draws._replace(start=np.random.default_rng().bit_generator.state)
 
-    def sample(self, batch_size: int | None = None) -> dict[str, Any]:
-        """A dict of arrays, as the main buffer's `sample` gives."""
-        return self._plan_request(Request("sample", (self._count(batch_size),)))()
+    def sample(self, batch_size: int | None = None, *, count: int | None = None) -> dict[str, Any]:
+        """A dict of arrays, as the main buffer's `sample` gives. `count` batches share a shard."""
+        request = Request("sample", (batch_size,), () if count is None else (("count", count),))
+        return self._plan_request(request.checked(self._batch_size)).finish()
 
     def sample_transition_batch(self, batch_size: int | None = None) -> tuple[Any, ...]:
         """Dopamine's tuple. It has no discount, so no window in it is cut by a time limit."""
-        return self._plan_request(Request(_TUPLE, (self._count(batch_size),)))()
+        return self._plan_request(Request(_TUPLE, (self._count(batch_size),))).finish()
 
     def get_transition_elements(self, batch_size: int | None = None) -> list[ReplayElement]:
         """What `sample_transition_batch` returns, in order."""
@@ -190,7 +193,7 @@ class FixedReplayBuffer(Source, Picklable):
 
     def _save(self, directory: Location | Folder, number: int) -> None:
         with self._areas.lock, self._lock:
-            staged = sum(len(batches) for area in self._areas.snapshot() for *_, batches in area)
+            staged = sum(len(queue[2]) for area in self._areas.snapshot() for queue in area)
             state = {
                 "seed": self._draws.seed,
                 "position": int(self.position) - staged,
@@ -263,21 +266,27 @@ class FixedReplayBuffer(Source, Picklable):
                 return batch
         raise ValueError("No step of the shards in memory has its whole stack and window.")
 
-    def _plan_request(self, request: Request) -> Callable[[], Any]:
-        if request.method == "sample_sequences":
-            raise TypeError("A FixedReplayBuffer gives single steps, not sequences.")
+    def _plan_request(self, request: Request) -> Plan:
+        options = dict(request.options)
+        size = options.pop("count", 1) * request.args[0]
+        if request.method not in ("sample", _TUPLE):
+            raise TypeError(
+                "A FixedReplayBuffer gives single steps, not sequences or trajectories."
+            )
+        if options:
+            raise TypeError(f"A FixedReplayBuffer's sample takes no {min(options)}.")
         elements = self.get_transition_elements(1) if request.method == _TUPLE else None
         with self._lock:
-            batch = self._plan(request.args[0], whole_windows=elements is not None)
+            batch = self._plan(size, whole_windows=elements is not None)
 
         def fill() -> Any:
-            arrays = self._schema.assemble(batch.fill())
+            arrays = self._schema.assemble(shaped(batch.fill(), request))
             return arrays if elements is None else tuple(arrays[name] for name, *_ in elements)
 
-        return fill
+        return Plan(fill)
 
     def _batch_specs(self, request: Request) -> dict[str, Any]:
-        return self._schema.batch_specs(request.args, False, np.dtype(np.int32))
+        return specs_for(request, self._schema, False, np.dtype(np.int32))
 
 
 def _new_seed() -> int:

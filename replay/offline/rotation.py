@@ -4,14 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 
 from replay.buffer.worker import Job, Worker
-from replay.checkpoint.files import File
-from replay.checkpoint.saved import Ours
 from replay.core.engine import Engine
 from replay.util import forks
-
-# In Python 3.11 a `cached_property` has one lock for all instances, which the loader may hold.
-for _property in File.header, Ours.state:
-    forks.free_in_children(getattr(_property, "lock", None))
 
 
 def shards_of(period: int, count: int, room: int) -> tuple[list[int], list[int]]:
@@ -78,8 +72,7 @@ class Rotation:
         """A child has the shards that were loaded, but not the thread that was loading others."""
         self._worker = None
         self._latest = None, []
-        # Only a job without its function has finished, so that waiting for it cannot hang.
-        self._jobs = {shard: job for shard, job in self._jobs.items() if job._function is None}
+        self._jobs = {shard: job for shard, job in self._jobs.items() if job.is_done}
 
     @property
     def nbytes(self) -> int:

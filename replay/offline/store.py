@@ -17,6 +17,7 @@ from replay.core.fields import Field
 from replay.core.randomness import Randomness, make_generator
 from replay.core.recipes import AFTER, FIRST, Element, Recipe
 from replay.offline.arrays import is_image
+from replay.util import forks
 from replay.util.checks import whole_number
 
 _MOST_ENGINES = 4
@@ -70,7 +71,7 @@ class Store:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_engines": {}}
 
-    @functools.cached_property
+    @forks.cached_property
     def flags(self) -> np.ndarray:
         """The engine's flags for these rows."""
         return flags_of_episodes(self.ends, self.terminals, len(self.rows.rewards))

@@ -10,6 +10,7 @@ import numpy as np
 from replay.offline import arrays
 from replay.offline.episode import Episode
 from replay.offline.store import Rows, Store, draw_masks
+from replay.util import forks
 
 _BINS = 20
 _BYTES_AT_ONCE = 1 << 22
@@ -98,7 +99,7 @@ class Table:
         marks[ends - 1] = 1
         return marks
 
-    @functools.cached_property
+    @forks.cached_property
     def episodes(self) -> list[Episode]:
         """Views of the rows, made on first use."""
         size = self.get_action_size()

@@ -4,11 +4,14 @@ To the child, a fork is an interrupt of every other thread. What survives an int
 there too, so it is enough to free the locks that those threads held.
 """
 
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+Value = TypeVar("Value")
 
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 _methods: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
@@ -24,6 +27,13 @@ def free_in_children(lock: Any) -> Any:
     if hasattr(type(lock), "_at_fork_reinit"):
         _locks.add(lock)
     return lock
+
+
+def cached_property(method: Callable[[Any], Value]) -> "functools.cached_property[Value]":
+    """`functools.cached_property`, which in Python 3.11 has one lock for all instances."""
+    cached = functools.cached_property(method)
+    free_in_children(getattr(cached, "lock", None))
+    return cached
 
 
 def on_fork(method: Any) -> None:

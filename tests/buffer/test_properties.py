@@ -15,6 +15,7 @@ from replay.restore import restore_buffer
 from replay.util import nest
 from tests.helpers import assert_same, stored_as
 from tests.model import TransitionModel
+from tests.reading import check_reading
 from tests.test_properties import STORAGES, image, speed
 
 GAMMA = 0.5
@@ -156,7 +157,7 @@ class Game:
         transitions = {t.window[0]: t for t in self.model.transitions().values()}
         return {n: t for n, t in transitions.items() if self.options.alpha is None or n % 4}
 
-    def check_row(self, batch, place, expected):
+    def check_row(self, batch, place, expected, gamma=GAMMA):
         row = nest.map_leaves(
             lambda a: a[place], {k: v for k, v in batch.items() if k != "weights"}
         )
@@ -165,11 +166,12 @@ class Game:
         assert_same(row["next_state"], self.options.state(expected.next_state))
         assert_same(row["action"], {"turn": np.int64(first + 1), "push": speed(first)})
         assert (row["tag"], row["terminal"]) == (first, expected.terminal)
-        assert row["reward"] == sum(16 * n * GAMMA**j for j, n in enumerate(expected.window))
-        assert row["discount"] == (0 if expected.terminal else GAMMA ** len(expected.window))
+        assert row["reward"] == sum(16 * n * gamma**j for j, n in enumerate(expected.window))
+        assert row["discount"] == (0 if expected.terminal else gamma ** len(expected.window))
 
     def check(self, buffer):
         assert len(buffer) == len(self.model)
+        check_reading(self, buffer, len(self.model))
         if not (drawable := self.drawable()):
             with pytest.raises(RuntimeError, match="Cannot sample a batch"):
                 buffer.sample()
@@ -209,7 +211,9 @@ def test_a_buffer_holds_what_the_model_holds_also_once_restored(options, moves, 
 
 def take(area, bits):
     try:
-        return area.sample_sequences(3, 4) if bits % 3 == 0 else area.sample()
+        if bits % 3 == 0:
+            return area.sample_sequences(3, 4) if bits % 4 else area.sample_trajectories(3, 4)
+        return area.sample() if bits % 3 == 1 else area.sample(2, newest=6, gamma=0.25, count=2)
     except RuntimeError as error:
         return {"error": np.array(str(error))}
 

@@ -165,7 +165,8 @@ def test_a_manifest_with_a_bom_and_crlf_loads_and_one_from_the_future_says_so(
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert len(restore_buffer(tmp_path, 0)) == 9
     with monkeypatch.context() as patch:
-        patch.setitem(checkpoint.writer.save.__kwdefaults__, "version", 3)
+        manifest = checkpoint.manifest.Manifest
+        patch.setattr(checkpoint.writer, "Manifest", lambda *fields: manifest(*fields[:-1], 3))
         counter().save(tmp_path, 0)
     with pytest.raises(CheckpointMismatchError, match=r"format version 3.*Upgrade"):
         counter().load(tmp_path, 0)

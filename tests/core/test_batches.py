@@ -7,7 +7,7 @@ from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer
 
 
 def long_way(buffer):
-    return buffer._plan(buffer._draw(16, buffer._drawable)).fill()
+    return buffer._reader.at(buffer._reader.draw(16)).fill()
 
 
 @pytest.mark.parametrize("episode_length", [1, 12, 500])

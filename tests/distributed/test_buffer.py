@@ -406,3 +406,13 @@ def test_a_uniform_buffer_lets_no_priority_or_setting_pass_in_silence(buffer):
         error, _ = in_child(lambda: uniform.close() or len(uniform))
         assert isinstance(error, RuntimeError) and "fork" in str(error)
         assert len(uniform) == 0 and not hasattr(uniform, "alpha")
+
+
+def test_keys_that_jax_narrowed_find_their_rows_also_in_a_restored_shard(tmp_path):
+    with sharded(replay_capacity=64, prioritized=True) as buffer:
+        play(buffer, 1, range(1, 20), priority=1.0).save(tmp_path, 0)
+        buffer.load(tmp_path, 0)
+        batch = buffer.sample(4)
+        buffer.update_priorities(np.int32([*batch["keys"].astype(np.int32), 999]), np.full(5, 7))
+        assert buffer.get_priority(batch["indices"]).tolist() == [7] * 4
+        assert buffer.dropped_updates == 1

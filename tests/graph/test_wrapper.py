@@ -363,3 +363,60 @@ def test_an_ops_batch_is_not_copied_to_the_device_and_back(use_staging, monkeypa
     assert "/cpu:0" not in devices
     wrapped.sample()
     assert "/cpu:0" in devices
+
+
+@pytest.mark.parametrize("use_staging", [False, True])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda source: source.sample(3, count=2, newest=5, replace=False),
+        lambda source: source.sample_trajectories(2, 3, burn_in=1, stride=2),
+        lambda source: source.get(source.valid_keys()),
+        lambda source: source.get([[1, 2], [3, 4]]),
+    ],
+)
+def test_every_reading_call_is_an_op_with_static_shapes(read, use_staging):
+    twin = walk(plain_memory(prioritized=True))
+    memory = walk(plain_memory(prioritized=True))
+    with WrappedReplayBuffer(wrapped_memory=memory, use_staging=use_staging) as wrapped:
+        traced = tf.function(lambda: read(wrapped), autograph=False).get_concrete_function()
+        for call in traced, lambda: read(wrapped), traced:
+            assert_same(call(), expected := read(twin))
+    shapes = traced.structured_outputs["state"]["image"].shape, expected["state"]["image"].shape
+    assert shapes[0][1:] == shapes[1][1:]
+    assert [op.type for op in traced.graph.get_operations()].count("EagerPyFunc") <= 2
+
+
+def test_a_graph_anneals_its_window_writes_back_and_runs_an_epoch():
+    wrapped = WrappedReplayBuffer(wrapped_memory=walk(plain_memory()))
+    gamma = tf.Variable(0.5)
+
+    @tf.function
+    def learn(horizon):
+        batch = wrapped.sample(gamma=gamma, update_horizon=horizon, newest=1)
+        wrapped.update(tf.cast(batch["keys"], tf.int32), reward=batch["discount"])
+        return wrapped.epoch(4).reduce(0.0, lambda total, b: total + tf.reduce_sum(b["reward"]))
+
+    assert learn(tf.constant(2)) == sum(range(8)) + 0.5
+    gamma.assign(0.25)
+    assert learn(tf.constant(3)) == sum(range(8)) + 0.25
+    assert [len(batch["keys"]) for batch in wrapped.epoch(4)] == [4, 4, 1]
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8, np.float16, np.uint16, np.float64, np.complex64])
+@pytest.mark.parametrize("width", [3, 40_000])
+def test_an_op_gives_every_dtype_bit_for_bit_whether_packed_or_not(dtype, width):
+    frame = (np.arange(width) % 251 - 2).astype(dtype)
+    (memory := ReplayBuffer(frame, 0, 4, batch_size=5)).add(frame, 1, 2, frame, True, False)
+    assert_same(tf.function(WrappedReplayBuffer(wrapped_memory=memory).sample)(), memory.sample())
+
+
+def test_gin_builds_a_wrapper_of_a_mix():
+    gin.bind_parameter("Mix.sources", [walk(plain_memory()), walk(plain_memory(prioritized=True))])
+    gin.parse_config("""
+        WrappedPrioritizedReplayBuffer.wrapped_memory = @replay.Mix()
+        Mix.shares = [0.25, 0.75]
+    """)
+    wrapped = WrappedPrioritizedReplayBuffer(use_staging=True)
+    assert (tf.function(wrapped.sample)()["keys"] % 2).numpy().tolist() == [0, 1, 1, 1]
+    wrapped.close()

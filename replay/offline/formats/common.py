@@ -3,7 +3,6 @@
 Most files give a row the reward that its action earned. A dataset gives it to the next row.
 """
 
-import functools
 import importlib
 import itertools
 import math
@@ -19,6 +18,7 @@ from replay.offline import arrays
 from replay.offline.episode import Episode
 from replay.offline.shards import Suffixes
 from replay.offline.table import Table
+from replay.util import forks
 
 _BYTES_AT_ONCE = 1 << 20  # So that a block is still in the cache when it is moved.
 _ROWS_WORTH_A_SLICE = 100
@@ -111,7 +111,7 @@ class Placement:
         self.size = len(ends) + int(self._extended.sum())
         self.starts = np.append(0, self.finals + 1)[:-1]  # Of each episode, in the dataset.
 
-    @functools.cached_property
+    @forks.cached_property
     def targets(self) -> np.ndarray:
         """The place of each of the file's rows."""
         kept = np.ones(self.size, bool)

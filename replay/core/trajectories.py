@@ -1,0 +1,204 @@
+"""Which rows a trajectory is made of: consecutive ones, final rows included, context rows not.
+
+A trajectory is found from its *anchor*, the first step after the burn-in. Where a terminal step has
+no final row, one is made up, with a frame of zeros, so that the terminal is not lost. So a place in
+a trajectory is counted in halves: 2d is the row d after the anchor, and 2d + 1 a made-up row.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from replay.core.episodes import FINAL, OPEN, START, STEP, TERMINAL, Episodes
+from replay.core.gather import NO_ROW
+from replay.core.jit import inlined, kernel
+from replay.core.ring import Ring
+from replay.core.scans import number_steps
+from replay.core.windows import history_of, place_of, shift
+
+_NOWHERE = 1 << 62
+
+
+class Extent(NamedTuple):
+    """What is asked of a trajectory."""
+
+    length: int
+    burn_in: int = 0
+    cross_episodes: bool = False
+    full: bool = False
+    stride: int = 1
+
+
+def can_anchor(
+    ring: Ring, episodes: Episodes, stack: int, extent: Extent, slots: np.ndarray
+) -> np.ndarray:
+    """Which slots may be the anchor of such a trajectory."""
+    rows = episodes.flags, ring.counts, ring.stream_capacity
+    result = episodes.flags[slots] & STEP != 0
+    if extent.stride > 1:
+        order = np.argsort(slots)
+        numbers = np.empty(len(slots), np.int64)
+        number_steps(*rows, episodes.lost_starts, slots[order], numbers)
+        result[order] &= (numbers >= 0) & (numbers % extent.stride == 0)
+    ahead = extent.length - 1 if extent.full or extent.cross_episodes else 0
+    behind = extent.burn_in if extent.cross_episodes else 0
+    _fit(*rows, stack, extent.cross_episodes, behind, ahead, slots, result)
+    return result
+
+
+class _Around(NamedTuple):
+    """An anchor, and its stream."""
+
+    flags: np.ndarray
+    anchor: int
+    first: int
+    size: int
+    older: int
+    newer: int
+    stack: int
+    crosses: bool
+
+
+@inlined
+def _row(around: _Around, rows_on: int) -> int:
+    return around.flags[shift(around.anchor, rows_on, around.first, around.size)]
+
+
+@kernel
+def _history(around: _Around, rows_on: int) -> int:
+    slot = shift(around.anchor, rows_on, around.first, around.size)
+    older = around.older + rows_on
+    return history_of(around.flags, slot, around.first, around.size, older, around.stack)
+
+
+@kernel
+def _next(around: _Around, place: int) -> int:
+    """The place after this one, or `_NOWHERE`."""
+    on = place >> 1
+    if not place & 1 and _row(around, on) & TERMINAL:
+        has_final = on < around.newer and _row(around, on + 1) == FINAL
+        return place + 2 if has_final else place + 1
+    ends = place & 1 or _row(around, on) & FINAL
+    if ends and not around.crosses:
+        return _NOWHERE
+    on += 1
+    while ends and on <= around.newer and not _row(around, on) & STEP:
+        on += 1
+    # An open row is left out: its action is still to come, and yet it ends nothing.
+    return _NOWHERE if on > around.newer or _row(around, on) & OPEN else 2 * on
+
+
+@kernel
+def _previous(around: _Around, place: int) -> int:
+    """The place before this one, or `_NOWHERE`."""
+    if place & 1:
+        return place - 1
+    on = (place >> 1) - 1
+    starts = _row(around, on + 1) & START != 0
+    if starts and not around.crosses:
+        return _NOWHERE
+    while starts and on >= -around.older and not _ends_steps(_row(around, on)):
+        on -= 1
+    if on < -around.older or not _row(around, on) & (STEP | FINAL) or _history(around, on) < 0:
+        return _NOWHERE
+    return 2 * on + int(starts and _row(around, on) & TERMINAL != 0)
+
+
+@inlined
+def _ends_steps(row: int) -> bool:
+    """Whether a row is the last of an episode that has a step."""
+    return row & TERMINAL != 0 or row == FINAL
+
+
+@kernel
+def _fit(
+    flags: np.ndarray,
+    counts: np.ndarray,
+    size: int,
+    stack: int,
+    crosses: bool,
+    behind: int,
+    ahead: int,
+    slots: np.ndarray,
+    result: np.ndarray,
+) -> None:
+    """Clears `result` for the anchors that lack their stack, or so many places on either side."""
+    for i, slot in enumerate(slots):
+        if result[i]:
+            _, first, older, newer = place_of(counts, size, slot)
+            around = _Around(flags, slot, first, size, older, newer, stack, crosses)
+            result[i] = _history(around, 0) >= 0 and _has_room(around, behind, ahead)
+
+
+@kernel
+def _has_room(around: _Around, behind: int, ahead: int) -> bool:
+    place = 0
+    for _ in range(ahead):
+        place = _next(around, place)
+        if place == _NOWHERE:
+            return False
+    place = 0
+    for _ in range(behind):
+        place = _previous(around, place)
+        if place == _NOWHERE:
+            return False
+    return True
+
+
+class Marks(NamedTuple):
+    """What is worked out for each of `B * T` places."""
+
+    grids: np.ndarray  # [2, B * T, K]: each row's stack, and last in the second plane any step.
+    keys: np.ndarray
+    is_first: np.ndarray
+    is_last: np.ndarray
+    is_terminal: np.ndarray
+    mask: np.ndarray
+
+
+@kernel
+def locate(
+    flags: np.ndarray,
+    counts: np.ndarray,
+    size: int,
+    key_offsets: np.ndarray,
+    anchors: np.ndarray,
+    out: Marks,
+    burn_in: int,
+    crosses: bool,
+) -> None:
+    """Fills `out` by walking each way from each anchor."""
+    rows = len(out.keys) // len(anchors)
+    for lane, anchor in enumerate(anchors):
+        stream, first, older, newer = place_of(counts, size, anchor)
+        around = _Around(flags, anchor, first, size, older, newer, out.grids.shape[2], crosses)
+        key = (counts[stream] - 1 - newer + key_offsets[stream]) * len(counts) + stream
+        place = 0
+        for line in range(lane * rows + burn_in, (lane + 1) * rows):
+            _mark(around, place, key, len(counts), out, line)
+            place = place if place == _NOWHERE else _next(around, place)
+        place = 0
+        for line in range(lane * rows + burn_in - 1, lane * rows - 1, -1):
+            place = place if place == _NOWHERE else _previous(around, place)
+            _mark(around, place, key, len(counts), out, line)
+
+
+@kernel
+def _mark(around: _Around, place: int, key: int, streams: int, out: Marks, line: int) -> None:
+    """Describes one place. `key` is the anchor's."""
+    is_there = place != _NOWHERE
+    is_stored = is_there and not place & 1
+    on = place >> 1 if is_there else 0
+    row = _row(around, on) if is_stored else 0
+    history = _history(around, on) if is_there else -1
+    for k in range(around.stack):
+        back = around.stack - 1 - k - (place & 1)  # A made-up row is -1 back from its step.
+        slot = shift(around.anchor, on - back, around.first, around.size)
+        out.grids[0, line, k] = slot if 0 <= back <= history else NO_ROW
+        out.grids[1, line, k] = out.grids[0, line, k] if row & STEP else NO_ROW
+    out.mask[line] = is_there
+    out.keys[line] = key + on * streams if is_stored else -1
+    out.is_first[line] = row & START != 0
+    out.is_last[line] = is_there and not row & STEP
+    follows_terminal = row == FINAL and on > -around.older and _row(around, on - 1) & TERMINAL != 0
+    out.is_terminal[line] = is_there and (not is_stored or follows_terminal)

@@ -1,0 +1,118 @@
+"""Relabelled goals, against lists of what each episode achieved."""
+
+import gin
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from replay import Hindsight, OutOfGraphReplayBuffer, ReplayBuffer, StagingArea
+from tests.helpers import assert_same, stored_as
+from tests.test_properties import STORAGES
+
+WIDTH = 40  # Of int64: large enough to be compressed.
+
+
+def seen(number):
+    """Row n has achieved goal n. What was desired is never achieved."""
+    return {"achieved_goal": np.full(WIDTH, number), "desired_goal": np.full(WIDTH, -1)}
+
+
+def reward_of(achieved, desired, info):
+    assert (info["step"] == achieved[:, 0] - 1).all()
+    return achieved[:, 0] * 64.0 + desired[:, 0]
+
+
+def filled(lengths, capacity=200, streams=1, **options):
+    """Episodes of these lengths; each stream's last is open. Returns also each one's numbers."""
+    options = {"gamma": 0.5, "seed": 0, "extras": {"step": 0}} | options
+    buffer = ReplayBuffer(seen(0), 0, capacity * streams, num_streams=streams, **options)
+    episodes, start = [], 1
+    for i, length in enumerate(lengths):
+        episodes.append(list(range(start, start + length + 1)))
+        start += length + 1
+        for n in episodes[-1][:-1]:
+            ends = n + 2 == start and i < len(lengths) - streams
+            step = seen(n), 0, -7, seen(n + 1), ends and i % 2 == 0, ends and i % 2 == 1
+            buffer.add(*step, step=n, stream=i % streams)
+    held = {n for s in range(streams) for n in sum(episodes[s::streams], [])[-capacity:]}  # noqa: RUF017
+    return buffer, [(episode, [n for n in episode if n in held]) for episode in episodes]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.integers(1, 14), min_size=3, max_size=6),
+    st.sampled_from(["future", "final", "episode"]),
+    *(st.integers(1, 3), st.integers(1, 2), st.integers(1, 2), st.integers(8, 30), STORAGES),
+)
+def test_goals_and_returns_are_those_of_the_steps_own_episode(
+    tmp_path_factory, lengths, strategy, horizon, stack, streams, capacity, storage
+):
+    options = {"stack_size": stack, **stored_as(storage, tmp_path_factory.mktemp("rows"))}
+    buffer, episodes = filled([*lengths, 5], capacity, streams, prioritized=stack == 2, **options)
+    batch = Hindsight(buffer, reward_of, strategy, 1).sample(6000, update_horizon=horizon)
+    now, after = (
+        batch[name]["desired_goal"][:, 0].reshape(6000, -1) for name in ("state", "next_state")
+    )
+    assert_same(now[:, -1], after[:, -1])
+    found = set(
+        zip(
+            batch["step"].tolist(),
+            now[:, -1].tolist(),
+            batch["reward"].tolist(),
+            now[:, 0].tolist(),
+            strict=True,
+        )
+    )
+    expected = set()
+    for n in set(buffer.sample(2000, update_horizon=horizon)["step"].tolist()):
+        whole, held = next(pair for pair in episodes if n in pair[0])
+        later = [m for m in held if m > n]
+        goals = {"future": later, "final": later[-1:], "episode": set(held) - {whole[0]}}[strategy]
+        for goal in goals:
+            total = sum(0.5**j * (64 * m + goal) for j, m in enumerate(later[:horizon]))
+            expected.add((n, goal, total, 0 if stack == 2 and n == whole[0] else goal))
+    assert found == expected
+
+
+def test_the_rest_of_a_batch_keeps_its_goal_and_reward():
+    batch = Hindsight(filled([9, 9])[0], reward_of).sample(500, count=8)
+    kept = batch["state"]["desired_goal"][..., 0] == -1
+    assert kept.shape == (8, 500) and abs(kept.mean() - 0.2) < 0.03
+    assert_same(batch["reward"] == -7, kept)
+
+
+def test_staged_batches_are_the_plain_ones_and_the_buffers_checkpoint_resumes_them(tmp_path):
+    plain, saved, loaded = (
+        Hindsight(filled([9, 9], batch_size=400)[0], reward_of) for _ in range(3)
+    )
+    with StagingArea(saved) as before, StagingArea(loaded) as after:
+        assert_same(before.sample(), plain.sample())
+        saved.buffer.save(tmp_path, 0)
+        loaded.load(tmp_path, 0)
+        for _ in range(2):
+            assert_same(after.sample(), plain.sample())
+
+
+def test_dopamines_class_keeps_the_goal_of_a_step_whose_result_it_lacks():
+    shapes = dict.fromkeys(seen(0), (WIDTH,))
+    buffer = OutOfGraphReplayBuffer(shapes, 1, 9, 99, observation_dtype=np.int64)
+    for n in 1, 2, 3:
+        buffer.add(seen(n), n, -7, n == 3)
+    gin.parse_config("Hindsight.strategy = 'final'\nHindsight.share = 1")
+    source = gin.get_configurable("replay.Hindsight")(buffer, lambda got, *_: got[:, 0])
+    batch = source.get(source.valid_keys())
+    assert batch["state"]["desired_goal"][:, 0].tolist() == [3, 3, -1]
+    assert (batch["reward"].tolist(), "next_reward" in batch) == ([2, 3, -7], False)
+
+
+def test_what_cannot_be_relabelled_is_refused():
+    buffer = filled([9])[0]
+    with pytest.raises(ValueError, match="achieved_goal and a desired_goal"):
+        Hindsight(ReplayBuffer(0, 0, 9), reward_of)
+    with pytest.raises(ValueError, match="strategy must be one of"):
+        Hindsight(buffer, reward_of, "past")
+    with pytest.raises(ValueError, match="what compute_reward returns"):
+        Hindsight(buffer, lambda *_: 0.0).sample()
+    with pytest.raises(TypeError, match="has no sample_trajectories"):
+        Hindsight(buffer, reward_of).sample_trajectories(2, 2)

@@ -1,0 +1,91 @@
+"""Batches from several sources."""
+
+import numpy as np
+import pytest
+
+from replay import Hindsight, Mix, ReplayBuffer, StagingArea
+from replay.offline import FixedReplayBuffer
+from tests.buffer.test_hindsight import filled, reward_of
+from tests.buffer.test_replay_buffer import numbers, walk
+from tests.helpers import assert_same, counter, play
+
+
+def three():
+    """Source i holds rewards from 100 i on. The first has no priorities."""
+    buffers = (numbers(prioritized=i > 0, seed=i) for i in range(3))
+    return [walk(buffer, *range(100 * i, 100 * i + 11)) for i, buffer in enumerate(buffers)]
+
+
+def test_shares_are_exact_in_each_batch_or_else_on_average():
+    mix = Mix(three(), [0.5, 0.125, 0.375])
+    assert (mix.sample(8, count=3)["reward"] // 100).tolist() == [[0, 0, 0, 0, 1, 2, 2, 2]] * 3
+    assert mix.sample_trajectories(8, 2)["reward"][:, 0].tolist()[4] // 100 == 1
+    counts = [np.count_nonzero(mix.sample(2)["reward"] // 100 == 1) for _ in range(600)]
+    assert set(counts) == {0, 1} and abs(np.mean(counts) - 0.25) < 0.06
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32])
+def test_keys_lead_back_to_their_buffer(dtype):
+    sources = three()
+    sources[2]._engine.ring.key_offsets += 2**40
+    mix = Mix(sources, [0.25, 0.25, 0.5])
+    batch = mix.sample(8)
+    keys, rewards = batch["keys"].astype(dtype)[::-1], batch["reward"][::-1]
+    assert_same(mix.get(keys)["reward"], rewards)
+    mix.update(keys, reward=-rewards)
+    assert_same(mix.get(keys)["reward"], -rewards)
+    mix.update_priorities(keys, np.zeros(8))
+    drawn = mix.sample(400)
+    assert (drawn["reward"][100:] > 0).all() and (drawn["weights"] == 1).all()
+    with pytest.raises(ValueError, match="nonnegative"):
+        mix.update_priorities(keys, [-1] + [5] * 7)
+    assert (mix.sample(400)["reward"][100:] > 0).all()
+
+
+def test_a_logged_dataset_mixes_with_a_plain_buffer_and_resumes_under_staging(tmp_path):
+    play(counter(gamma=0.5), range(100, 120), 5).save(tmp_path / "log", 0)
+
+    def build():
+        logged = FixedReplayBuffer(tmp_path / "log", gamma=0.5, seed=0)
+        return Mix([logged, walk(numbers(), *range(20))], [0.3, 0.7])
+
+    plain, saved, loaded = build(), build(), build()
+    with StagingArea(saved, 2) as before, StagingArea(loaded, 2) as after:
+        batch = before.sample(10)
+        assert_same(batch, plain.sample(10))
+        assert set(batch) == set(walk(numbers(), 1, 2).sample())
+        assert_same(batch["state"], np.int32(batch["reward"][:, None]))
+        assert (batch["reward"] >= 100).tolist() == [True] * 3 + [False] * 7
+        for number, (old, new) in enumerate(zip(saved.sources, loaded.sources, strict=True)):
+            old.save(tmp_path / "run", number)
+            new.load(tmp_path / "run", number)
+        for _ in range(4):
+            assert_same(after.sample(10), plain.sample(10))
+    assert plain.sample(10, count=3)["state"].shape == (3, 10, 1)
+    with pytest.raises(TypeError, match="takes no gamma"):
+        plain.sample(10, gamma=0.9)
+    with pytest.raises(TypeError, match="read-only"):
+        plain.update(batch["keys"], reward=np.zeros(10))
+
+
+def test_hindsight_and_a_mix_are_sources_too():
+    buffer = filled([9])[0]
+    inner = Mix([Hindsight(buffer, reward_of, share=1), buffer], [0.5, 0.5])
+    batch = Mix([inner, buffer], [0.5, 0.5]).sample(8)
+    assert (batch["reward"] == -7).tolist() == [False] * 2 + [True] * 6
+
+
+@pytest.mark.parametrize(
+    ("other", "shares", "message"),
+    [
+        (numbers(), [0.5, 0.6], "add up to 1"),
+        (numbers(), [1], "one for each"),
+        (numbers(stack_size=2), [0.5, 0.5], "differ in state"),
+        (numbers(extras={"tag": 0}), [0.5, 0.5], "tag"),
+        (ReplayBuffer(np.zeros(1), 0, 9), [0.5, 0.5], "differ in state"),
+        ([], [0.5, 0.5], "takes this package's buffers"),
+    ],
+)
+def test_sources_that_do_not_fit_together_are_refused(other, shares, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        Mix([numbers(), other], shares)
