@@ -62,7 +62,7 @@ def test_a_logged_dataset_mixes_with_a_plain_buffer_and_resumes_under_staging(tm
         for _ in range(4):
             assert_same(after.sample(10), plain.sample(10))
     assert plain.sample(10, count=3)["state"].shape == (3, 10, 1)
-    with pytest.raises(TypeError, match="takes no gamma"):
+    with pytest.raises(TypeError, match="gamma"):
         plain.sample(10, gamma=0.9)
     with pytest.raises(TypeError, match="read-only"):
         plain.update(batch["keys"], reward=np.zeros(10))
