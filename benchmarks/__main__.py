@@ -11,7 +11,17 @@ from pathlib import Path
 from benchmarks.harness import machine
 
 NAMES = (
-    *("peers", "dqn", "small", "staging", "compression", "checkpoints", "million", "startup"),
+    *(
+        "peers",
+        "dqn",
+        "small",
+        "staging",
+        "ops",
+        "compression",
+        "checkpoints",
+        "million",
+        "startup",
+    ),
     *("soak", "keyed", "drivers", "offline", "distributed"),
 )
 DOCS = Path(__file__).parent.parent / "docs"

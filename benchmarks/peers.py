@@ -1,4 +1,4 @@
-"""Adding and sampling beside Dopamine, cpprb, Stable-Baselines3 and TorchRL. It needs 13 GB."""
+"""Adding and sampling beside Dopamine, cpprb, Stable-Baselines3 and TorchRL. It needs 15 GB."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import chart, frames, small
 from benchmarks.atari import HORIZON, STACK
 from benchmarks.harness import Timing, race, ratio, table
-from benchmarks.rivals import OURS, RIVALS, Rival, Work
+from benchmarks.rivals import OURS, RIVALS, ROWS, Rival, Work
 
 COPY, SIZES = "bare copy", (32, 256)
 Result = tuple[str, dict[str, Timing]]
@@ -80,7 +80,7 @@ def main() -> None:
             if COPY in times
         ),
     )
-    chart.draw(results, list(RIVALS))
+    chart.draw(results, [name for name in RIVALS if name != ROWS])
 
 
 if __name__ == "__main__":

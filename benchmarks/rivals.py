@@ -18,7 +18,8 @@ from tensordict import TensorDict
 import replay
 from benchmarks.harness import dopamine
 
-OURS, ALPHA, BETA = "staged-replay", 0.6, 0.5
+OURS, ROWS = "ReplayBuffer", "OutOfGraphReplayBuffer"
+ALPHA, BETA = 0.6, 0.5
 _BLOCK = 2000
 
 
@@ -88,6 +89,30 @@ def _filled(cls: Any, work: Work, **options: Any) -> tuple[Any, Callable[[], Any
             buffer._store[name][:] = column
         buffer.add_count = np.array(len(actions))
     return buffer, _cycling(buffer.add, _steps(column[:_BLOCK] for column in work[:4]))
+
+
+def plain(work: Work) -> Rival:
+    """Its `add` takes what the peers' does: whole transitions, and for Atari whole stacks."""
+    observations, actions = work[:2]
+    count = len(actions)
+    options: dict[str, Any] = {"stack_size": work.stack, "update_horizon": work.horizon}
+    if work.priorities is not None:
+        options |= {"prioritized": True, "alpha": ALPHA}
+    buffer = adding = replay.ReplayBuffer(observations[0], actions[0], count, **options)
+    buffer.extend(
+        *work[:3], np.roll(observations, -1, 0), work.terminals, False, priority=work.priorities
+    )
+    if work.stack > 1:
+        options |= {"stacked": True, "stack_axis": 0}
+        adding = replay.ReplayBuffer(next(work.blocks())[0][0], actions[0], count, **options)
+        for states, *values, terminals, next_states in work.blocks():
+            adding.extend(states, *values, next_states, terminals, False)
+    steps = ((s, a, r, after, done, False) for s, a, r, done, after in work.first_steps())
+    return Rival(
+        _cycling(adding.add, steps),
+        buffer.sample,
+        lambda new: buffer.update_priorities(buffer.sample(len(new))["keys"], new),
+    )
 
 
 def ours(work: Work) -> Rival:
@@ -207,7 +232,8 @@ def torchrls(work: Work) -> Rival:
 
 
 RIVALS = {
-    OURS: ours,
+    OURS: plain,
+    ROWS: ours,
     "Dopamine": dopamines,
     "cpprb": cpprbs,
     "Stable-Baselines3": sb3s,

@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import frames
 from benchmarks.atari import HORIZON, STACK
 from benchmarks.harness import race, ratio, table
-from replay import OutOfGraphReplayBuffer
+from replay import OutOfGraphReplayBuffer, ReplayBuffer
 
 ROWS, BATCH, ENVIRONMENTS = 1_000_000, 256, 64
 SMALL = {"observation_dtype": np.float32, "action_shape": (6,), "action_dtype": np.float32}
@@ -45,6 +45,21 @@ def vector_add() -> Iterator[list[object]]:
 
     times = race({"batch": lambda: buffer.add_batch(*columns), "single": one_by_one})
     yield [times["batch"], times["single"], ratio(times["single"], times["batch"])]
+
+
+def time_limits() -> Iterator[list[object]]:
+    """Every step of one buffer follows on from the last, and every step of the other is cut."""
+    observations, actions, rewards, never = steps(1024)
+    never[:] = False
+    calls = {}
+    for name, truncated in ("ordinary", never), ("cut", ~never):
+        buffer = ReplayBuffer(observations[0], actions[0], ROWS, num_streams=1024)
+        step = observations, actions, rewards, observations, never, truncated
+        calls[name] = functools.partial(buffer.add_batch, *step)
+        for _ in range(ROWS // 1024):
+            calls[name]()
+    times = race(calls)
+    yield [times["ordinary"], times["cut"], ratio(times["cut"], times["ordinary"])]
 
 
 def capacities() -> Iterator[list[object]]:
@@ -82,6 +97,8 @@ def growth() -> Iterator[list[object]]:
 
 def main() -> None:
     table("A step of 64 environments", ["`add_batch`", "64 `add`s", "speed-up"], vector_add())
+    header = ["ordinary", "all at their time limit", "relative"]
+    table("`ReplayBuffer.add_batch` of 1,024 environments", header, time_limits())
     table("Batch 256 from 10,000 small rows", ["capacity", "time", "relative"], capacities())
     header = ["sample", "rows", "before", "after", "relative"]
     table("Ten times the rows, in full buffers", header, growth())

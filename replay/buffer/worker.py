@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 _SECONDS_TO_WAIT_AT_EXIT = 5
-_SECONDS_TO_WAKE = 50e-6
+_SECONDS_TO_WAKE = 200e-6  # And to hand the batch back.
 _QUICK_RETURNS = 8
 
 
@@ -69,7 +69,7 @@ class Deferred:
 
 
 class Pace:
-    """Says whether a caller keeps coming back sooner than a worker could even wake."""
+    """Says whether a caller keeps coming back sooner than a worker would pay for."""
 
     def __init__(self) -> None:
         self.is_hurried = False

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -79,6 +80,7 @@ class Engine:
         self.clock = 0  # Rises with each change, by at least the rows added to any one stream.
         self._pinned: list[tuple[int, Batch]] = []
         self._deadline = math.inf  # Up to this time on the clock, no pinned row is overwritten.
+        forks.on_fork(self._after_fork)
         self._planners: dict[Hashable, Planner] = {}
         self._helper = Helper()
         self._rows: _Rows | None = None  # Made by the first add, since some engines only read.
@@ -211,11 +213,16 @@ class Engine:
 
     def pin(self, batch: Batch) -> None:
         """Lets `batch` be filled later, on any thread, with what its rows hold now."""
-        batch.lock = forks.new_lock()
-        deadline = self.clock + self.ring.writes_before_loss(batch.located.grids)
+        batch.lock = threading.RLock()
+        # The first plane has the oldest rows, which are the first to go.
+        deadline = self.clock + self.ring.writes_before_loss(batch.located.grids[0])
         self._deadline = min(self._deadline, deadline)  # First, in case of an interrupt.
-        self._pinned.append((deadline, batch))
-        self._fill_pinned(self.clock)
+        self._pinned = [*(pin for pin in self._pinned if not pin[1].filled), (deadline, batch)]
+
+    def _after_fork(self) -> None:
+        """The thread that was filling a batch is gone, and would hold its lock for ever."""
+        for _, batch in self._pinned:
+            batch.lock = None
 
     def _fill_pinned(self, now: float) -> None:
         """Fills the batches that a write at `now` would spoil, and forgets the filled ones."""

@@ -119,7 +119,7 @@ def _writes_before_loss(counts: np.ndarray, size: int, slots: np.ndarray) -> int
     fewest = size
     for slot in slots:
         if slot >= 0:
-            fewest = min(fewest, (slot - counts[slot // size]) % size)
+            fewest = min(fewest, (slot - counts[slot // size if slot >= size else 0]) % size)
     return fewest
 
 
