@@ -38,13 +38,12 @@ EXTRAS["dev"] = [
 EXTRAS["bench"] = [
     *FEATURES,
     "cpprb>=11",
-    "sb3-extra-buffers>=0.5",
+    "sb3-extra-buffers[zstd]>=0.5",
     "stable-baselines3>=2.7",
     # TorchRL's sum tree is compiled against one release of torch.
     "torch==2.14.*",
     "torchrl==0.15.*",
     "vizdoom>=1.2.4",
-    "zstandard",
 ]
 
 setup(

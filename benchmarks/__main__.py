@@ -22,7 +22,7 @@ NAMES = (
         "million",
         "startup",
     ),
-    *("soak", "keyed", "drivers", "offline", "distributed"),
+    *("soak", "keyed", "drivers", "offline", "distributed", "camera"),
 )
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -1,26 +1,57 @@
-"""Compressed storage beside plain storage and Dopamine."""
+"""Compressed storage beside plain storage, Dopamine, cpprb and sb3-extra-buffers."""
 
-from benchmarks import frames
-from benchmarks.atari import adder, filled
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from benchmarks import extra_buffers, frames
+from benchmarks.atari import HORIZON, STACK, adder, filled
 from benchmarks.harness import dopamine, race, ratio, table
+from benchmarks.rivals import Work, cpprbs
 from replay import OutOfGraphReplayBuffer
 
+SIZES = 32, 256
+MIXES = {"four classic games": frames.classic_mix, "seven busier games": frames.busy_mix}
 
-def compare(steps: frames.Steps) -> list[object]:
-    plain = filled(OutOfGraphReplayBuffer, steps)
-    packed = filled(OutOfGraphReplayBuffer, steps, storage="compressed")
-    theirs = filled(dopamine().OutOfGraphReplayBuffer, steps)
-    smaller = f"{plain.nbytes / packed.nbytes:.1f}x"
-    samples = race({"packed": packed.sample, "plain": plain.sample})
-    adds = race({"packed": adder(packed, steps), "dopamine": adder(theirs, steps)}, seconds=0.1)
-    slower = ratio(samples["packed"], samples["plain"])
-    return [smaller, samples["packed"], slower, adds["packed"], adds["dopamine"]]
+
+def constant_fill(size: int) -> Callable[[], None]:
+    """Writes the bytes of both stacks of a batch, and reads nothing."""
+    return functools.partial(np.empty((2, size, *frames.SHAPE, STACK), np.uint8).fill, 1)
+
+
+def sampling(steps: frames.Steps, plain: Any, packed: Any) -> Iterator[list[object]]:
+    strided = cpprbs(Work(steps.frames, steps.actions.astype(np.int32), *steps[2:], STACK, HORIZON))
+    for size in SIZES:
+        buffers = {"packed": packed, "plain": plain, "cpprb": strided}
+        calls = {name: functools.partial(each.sample, size) for name, each in buffers.items()}
+        times = race({**calls, "fill": constant_fill(size)}, seconds=0.025)
+        ours = times["packed"]
+        against = ratio(ours, times["plain"]), ratio(times["cpprb"], ours)
+        yield [size, ours, *against, ratio(ours, times["fill"])]
+
+
+def adding(steps: frames.Steps, packed: Any) -> list[object]:
+    theirs = dopamine().OutOfGraphReplayBuffer(frames.SHAPE, STACK, 10_000, 32, HORIZON)
+    times = race({"packed": adder(packed, steps), "dopamine": adder(theirs, steps)})
+    return [times["packed"], ratio(times["dopamine"], times["packed"])]
 
 
 def main() -> None:
-    mixes = {"four classic games": frames.classic_mix, "seven busier games": frames.busy_mix}
-    header = ["frames", "smaller by", "`sample(32)`", "against plain", "`add`", "Dopamine's `add`"]
-    table("Compressed storage", header, ([name, *compare(mix())] for name, mix in mixes.items()))
+    sizes, samples, peers = [], [], []
+    for name, mix in MIXES.items():
+        steps = mix()
+        plain = filled(OutOfGraphReplayBuffer, steps)
+        packed = filled(OutOfGraphReplayBuffer, steps, storage="compressed")
+        smaller = f"{plain.nbytes / packed.nbytes:.1f}x"
+        samples += ([name, *row] for row in sampling(steps, plain, packed))
+        sizes.append([name, smaller, *adding(steps, packed)])
+        peers += ([name, *row] for row in extra_buffers.compare(steps, STACK, packed))
+    table("Size and `add`", ["frames", "smaller by", "`add`", "Dopamine's / ours"], sizes)
+    ratios = ["ours / plain", "cpprb / ours", "ours / a constant fill"]
+    table("Sampling", ["frames", "batch", "time", *ratios], samples)
+    table("Beside sb3-extra-buffers", ["frames", *extra_buffers.HEADER], peers)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import numpy as np
 CLASSIC = ("Pong", "Breakout", "Seaquest", "MsPacman")
 BUSY = ("SpaceInvaders", "BeamRider", "Enduro", "Riverraid", "Qbert", "Asterix", "RoadRunner")
 DOOM = ("deadly_corridor", "defend_the_center", "health_gathering", "my_way_home")
+DOOM_STEPS = 5_000
 SHAPE = (84, 84)
 CACHE = Path(__file__).parent / ".cache"
 
@@ -41,7 +42,7 @@ def busy_mix() -> Steps:
 
 def camera_mix() -> Steps:
     """20,000 steps of four ViZDoom scenarios, in colour."""
-    return _mix(DOOM, 5_000)
+    return _mix(DOOM, DOOM_STEPS)
 
 
 def classic_rows(count: int) -> Iterator[tuple[np.ndarray, int, float, bool]]:

@@ -54,7 +54,7 @@ def _load(storage: str, directory: str) -> list[list[str]]:
 
 def main() -> None:
     rows, context = [], multiprocessing.get_context("spawn")
-    for storage, laps in (("memory", 1), ("compressed", 3)):
+    for storage, laps in (("memory", 1), ("compressed", 2)):
         pool = ProcessPoolExecutor(1, context, max_tasks_per_child=1)
         with tempfile.TemporaryDirectory() as directory, pool:
             rows += pool.submit(_fill_and_save, storage, laps, directory).result()

@@ -12,7 +12,8 @@ from replay.core.jit import inlined
 LINE = 64  # Bytes in a cache line.
 VECTOR = 32  # Bytes in a vector register.
 
-_BYTES = ir.IntType(8).as_pointer()
+_BYTE = ir.IntType(8)
+_BYTES = _BYTE.as_pointer()
 _INT32 = ir.IntType(32)
 
 # The C library's, for use in kernels.
@@ -115,11 +116,15 @@ def weave(context: Any, target: Any, sources: Any, offset: Any, width: Any) -> A
 
 @intrinsic(prefer_literal=True)
 def spread(context: Any, target: Any, source: Any, depth: Any, width: Any) -> Any:
-    """`weave` for `depth` equal sources, with a constant `width` that divides `LINE`."""
+    """`weave` for `depth` equal sources, with a constant `width` that divides 8."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        items = _load(builder, arguments[1], LINE)
-        _store(builder, arguments[0], _repeat(builder, items, depth, width))
+        offset = arguments[0].type
+        for start in range(0, LINE, 8):
+            piece = _load(builder, builder.add(arguments[1], offset(start)), 8)
+            piece = builder.bitcast(piece, ir.IntType(64))
+            items = _repeat(builder, piece, depth.literal_value, width.literal_value)
+            _store(builder, builder.add(arguments[0], offset(start * depth.literal_value)), items)
 
     return types.void(types.int64, types.int64, depth, width), generate
 
@@ -134,13 +139,8 @@ def xor_spread(context: Any, target: Any, word: Any, first: Any, depth: Any, wid
     frames = [byte // width.literal_value % depth.literal_value for byte in range(size)]
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        byte = ir.IntType(8)
-        items = _repeat(
-            builder, builder.bitcast(arguments[1], ir.VectorType(byte, 4)), depth, width
-        )
-        firsts = _shuffle(
-            builder, [0] * size, builder.bitcast(arguments[2], ir.VectorType(byte, 1))
-        )
+        items = _repeat(builder, arguments[1], depth.literal_value, width.literal_value)
+        firsts = _repeat(builder, arguments[2], size, 1)
         chosen = builder.icmp_unsigned(">=", ir.Constant(items.type, frames), firsts)
         change = builder.and_(items, builder.sext(chosen, items.type))
         _store(builder, arguments[0], builder.xor(_load(builder, arguments[0], size), change))
@@ -174,7 +174,15 @@ def _shuffle(builder: Any, order: list[int], *vectors: Any) -> Any:
     return builder.shuffle_vector(vectors[0], vectors[-1], mask)
 
 
-def _repeat(builder: Any, vector: Any, depth: Any, width: Any) -> Any:
-    """Each item of `width` bytes, `depth` times over. Both are numba's literals."""
-    items = np.arange(vector.type.count).reshape(-1, width.literal_value)
-    return _shuffle(builder, items.repeat(depth.literal_value, 0).ravel().tolist(), vector)
+def _repeat(builder: Any, number: Any, depth: int, width: int) -> Any:
+    """The bytes of an integer, with each item of `width` bytes `depth` times over.
+
+    Copying the whole integer first keeps the shuffle within each copy, so it is one instruction.
+    """
+    size = number.type.width // 8
+    copies = _shuffle(builder, [0] * depth, builder.bitcast(number, ir.VectorType(number.type, 1)))
+    sources = np.arange(size).reshape(-1, width).repeat(depth, 0).ravel()
+    order = sources + np.arange(size * depth) // size * size
+    return _shuffle(
+        builder, order.tolist(), builder.bitcast(copies, ir.VectorType(_BYTE, len(order)))
+    )
