@@ -55,7 +55,7 @@ class DeltaCodec:
 
     @property
     def nbytes(self) -> int:
-        return np.count_nonzero(self._chunks.writers[:, _SHORTCUT]) * self._newest[0].nbytes
+        return int(np.count_nonzero(self._chunks.writers[:, _SHORTCUT])) * self._newest[0].nbytes
 
     def encoder(
         self, rows: np.ndarray, streams: np.ndarray, entries: np.ndarray
@@ -67,9 +67,10 @@ class DeltaCodec:
         tally = self._tally.data
 
         def encode(count: int) -> bool:
+            succeeded = run(count)
             if 3 * tally[_STORED] > 2 * tally[_RAW] >= 2 * self._judged_from:
                 self._warn()
-            return run(count)
+            return succeeded
 
         return encode
 
@@ -207,7 +208,7 @@ def _differences(frame: int, other: int, words: int, record: np.ndarray, spare: 
             continue
         if count == 0:
             gaps[0] = min(start // BLOCK, _MAX_GAP)
-            last = np.int64(gaps[0]) * BLOCK
+            last = BLOCK * gaps[0]
         while start + BLOCK - last > _MAX_GAP:  # A change of nothing bridges a long gap.
             changes[count] = 0
             gaps[1 + count] = min(_MAX_GAP, start - last)

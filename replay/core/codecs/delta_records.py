@@ -38,7 +38,7 @@ def record_words(count: int) -> int:
 @inlined
 def count_of(record: int) -> int:
     """The number of words that the delta or shortcut at this address changes."""
-    return np.int64(pointer(record, np.uint32)[1]) >> 1
+    return pointer(record, np.uint32)[1] // 2
 
 
 @inlined
@@ -77,7 +77,7 @@ def changes_of(record: int) -> tuple[int, Any, Any, int]:
     count = count_of(record)
     changes = record + 4 * HEADER_WORDS
     places = changes + 4 * count
-    start = BLOCK * np.int64(pointer(places, np.uint8)[0])
+    start = BLOCK * pointer(places, np.uint8)[0]
     return count, pointer(changes, np.uint32), pointer(places + 1, np.uint8), start
 
 

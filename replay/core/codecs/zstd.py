@@ -55,7 +55,9 @@ class ZstdCodec:
 
         def encode(count: int) -> bool:
             for row in range(count):
-                length = cramjam.zstd.compress_into(filtered, frame, _LEVEL) if split(row) else 0
+                length = 0
+                if split(row):
+                    length = cramjam.zstd.compress_into(filtered.data, frame.data, _LEVEL)
                 if not store(row, length):
                     return False
             return True
@@ -74,7 +76,6 @@ class _ZstdReader:
         per_line = sum(move.depth for move in moves)
         self._lines_at_once = max(1, _MOST_DECODED // (per_line * image.size))
         most = per_line * min(self._lines_at_once, len(moves[0].grid))
-        self._size = image.size
         self._frames = np.empty(most * _longest_frame(image.size), np.uint8)
         self._rows = np.empty(most * image.size, np.uint8)
         # The same grids, with places in `_rows` for slots.
@@ -99,7 +100,7 @@ class _ZstdReader:
         found = distinct.copy()
         count, length = self._collect(found)
         if count:
-            cramjam.zstd.decompress_into(self._frames[:length], self._rows[: count * self._size])
+            cramjam.zstd.decompress_into(self._frames.data[:length], self._rows.data)
             self._join(count)
         for places, some in zip(self._places, slots, strict=True):
             places[first:stop] = found[distinct.searchsorted(some)]
@@ -168,7 +169,7 @@ def _collect(entries: int, table: int, frames: np.ndarray, slots: np.ndarray) ->
             slots[at] = NO_ROW
             continue
         record = line_of(table, np.int64(entry[0]))[ADDRESS] + 4 * np.int64(entry[1])
-        size = np.int64(pointer(record, np.uint32)[0])
+        size = pointer(record, np.uint32)[0]
         copy_bytes(np.int64(frames.ctypes.data) + length, record + 4, size)
         slots[at] = count
         count += 1
