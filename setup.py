@@ -38,6 +38,7 @@ EXTRAS["dev"] = [
 EXTRAS["bench"] = [
     *FEATURES,
     "cpprb>=11",
+    "flashbax>=0.1.3",
     "sb3-extra-buffers[zstd]>=0.5",
     "stable-baselines3>=2.7",
     # TorchRL's sum tree is compiled against one release of torch.

@@ -22,7 +22,7 @@ NAMES = (
         "million",
         "startup",
     ),
-    *("soak", "keyed", "drivers", "offline", "distributed", "camera"),
+    *("soak", "keyed", "drivers", "offline", "distributed", "reading", "camera"),
 )
 DOCS = Path(__file__).parent.parent / "docs"
 
