@@ -202,10 +202,11 @@ class DQNAgent(Configurable, Persistent, Predicting):
 
     def learn_from(self, batch: Batch) -> None:
         """Takes one training step on a batch from elsewhere, as a buffer's `sample` gives it."""
-        for name in "state", "next_state", "reward":
+        checks.finite("The batch's reward", batch.get("reward", 0))
+        for name in "state", "next_state":
             # Images are integers, and are not fetched from the device to be looked at.
             if name in batch and "float" in str(getattr(batch[name], "dtype", float)):
-                checks.finite(f"The batch's {name}", batch[name])
+                self._require_usable(f"The batch's {name}", batch[name], lambda states: states)
         self._write_summary(self._update(batch))
         if self.training_steps % self.target_update_period == 0:
             self._sync_targets()
@@ -356,8 +357,21 @@ class DQNAgent(Configurable, Persistent, Predicting):
     def _as_observation(self, observation: ArrayLike) -> np.ndarray:
         # A copy, because an environment may reuse its array. The buffer checks the cast.
         array = np.asarray(observation).reshape(self.observation_shape).copy()
-        checks.finite("The observation", array)
+        self._require_usable("The observation", array, self._stack_of)
         return array
+
+    def _stack_of(self, observation: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(observation[..., None], self.state.shape)
+
+    def _require_usable(self, name: str, values: Any, as_states: Callable[[Any], Any]) -> None:
+        """Refuses NaN and infinity, unless a user's own network makes finite values of them."""
+        try:
+            checks.finite(name, values)
+        except ValueError:
+            states = tf.constant(np.asarray(as_states(values), self.observation_dtype))
+            is_shipped = str(getattr(self.network, "__module__", "")).startswith("agents.")
+            if is_shipped or not np.isfinite(self._acting_values(states, False)).all():
+                raise
 
     def _reset_state(self) -> None:
         self.state = np.zeros_like(self.state)

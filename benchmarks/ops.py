@@ -41,7 +41,9 @@ def in_function(op: Op) -> Callable[[], Any]:
 def in_dataset(op: Op) -> Callable[[], Any]:
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # Nothing is to overlap.
-    dataset = tf.data.Dataset.from_tensors(0).repeat().map(lambda _: used(op)()).with_options(options)
+    dataset = (
+        tf.data.Dataset.from_tensors(0).repeat().map(lambda _: used(op)()).with_options(options)
+    )
     return functools.partial(next, iter(dataset))
 
 

@@ -160,5 +160,6 @@ class WrappedReplayBuffer(Wrapper):
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if (setting := name.removeprefix("_")) in ("gamma", "update_horizon"):
-            in_force = getattr(vars(self).get("memory"), f"_{setting}", value)
+            memory = vars(self).get("memory")
+            in_force = getattr(memory, f"_{setting}", getattr(memory, setting, value))
             arguments.warn_if_changed(name, value, in_force)

@@ -1,6 +1,7 @@
 """Gymnasium wrappers that store every step of an environment in a buffer."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -8,7 +9,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from replay.buffer import vector_envs
+from replay.buffer.hindsight import Hindsight
 from replay.buffer.replay_buffer import ReplayBuffer
+from replay.compat import adding
 from replay.compat.base import DopamineBuffer
 from replay.util import nest
 
@@ -81,7 +84,8 @@ class RecordVectorReplay(gymnasium.vector.VectorWrapper):
         return observations, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        self._actions = self._placed(self._actions, actions)
+        is_nested = isinstance(self.single_action_space, Mapping | Sequence)
+        self._actions = self._placed(self._actions, actions if is_nested else np.asarray(actions))
         result = observations, rewards, terminated, truncated, info = self.env.step(actions)
         lanes = vector_envs.lanes_of(info, self.num_envs)
         ended = np.logical_or(terminated, truncated)
@@ -191,15 +195,22 @@ class _RowSink:
         *rows, after, terminated, truncated = steps
         self._buffer.add_batch(*rows, terminated, streams=streams, **self._options)
         cut = np.flatnonzero(np.logical_and(truncated, np.logical_not(terminated)))
-        if len(cut) and isinstance(self._buffer, DopamineBuffer):
-            self._buffer._end_episodes(_select(after, cut), streams[cut])
+        if (
+            len(cut)
+            and isinstance(self._buffer, DopamineBuffer)
+            and adding.can_end_together(self._buffer)
+        ):
+            adding.end_together(self._buffer, _select(after, cut), streams[cut])
             return
         for place in cut.tolist():
             self.end_episode(_select(after, place), int(streams[place]))
 
 
 def _sink_for(buffer: Any) -> _TransitionSink | _RowSink:
-    takes_transitions = isinstance(getattr(buffer, "memory", buffer), ReplayBuffer)
+    inner = getattr(buffer, "memory", buffer)  # A wrapper's.
+    takes_transitions = isinstance(
+        inner.buffer if isinstance(inner, Hindsight) else inner, ReplayBuffer
+    )
     return _TransitionSink(buffer) if takes_transitions else _RowSink(buffer)
 
 

@@ -34,6 +34,10 @@ def restore_buffer(directory: Location, suffix: int | str, **options: Any) -> An
     else:
         buffer = OutOfGraphReplayBuffer(**saved_arguments(saved) | options)
     buffer.load(directory, suffix, strict="stack_size" not in options, keep=keep)
+    if "beta" in options and hasattr(buffer, "beta"):  # Loading has brought back the saved ones.
+        buffer.beta = options["beta"]
+    if options.get("seed") is not None:
+        buffer.reseed(options["seed"])
     return buffer
 
 

@@ -94,7 +94,7 @@ class Model:
         return [0] * (self.stack_size - 1)
 
     def newest_steps(self, count):
-        share = max(1, count // max(1, sum(map(bool, self.streams))))
+        share = count // max(1, sum(map(bool, self.streams)))
         steps = ([row.number for row in rows if row and not row.final] for rows in self.streams)
         return {number for numbers in steps for number in numbers[-share:]}
 

@@ -44,7 +44,7 @@ def _check_keys(game, buffer):
 def _check_options(game, buffer, choose):
     model = copy.copy(game.model)
     model.horizon = int(choose.integers(1, min(5, model.size - model.stack_size) + 1))
-    newest = int(choose.integers(1, 12)) if choose.integers(2) else None
+    newest = int(choose.integers(len(model.streams), 12)) if choose.integers(2) else None
     drawable = _drawable(game, model)
     if newest:
         drawable = {n: t for n, t in drawable.items() if n in model.newest_steps(newest)}

@@ -49,6 +49,8 @@ class Hindsight(Source, Readable):
         one_of("strategy", strategy, STRATEGIES)
         if not isinstance(buffer, Source) or buffer._reader is None:
             raise TypeError(f"Hindsight needs a buffer that holds its own rows, got {buffer!r}.")
+        if not buffer._can_plan():
+            raise TypeError(f"Hindsight would bypass the sampling that {type(buffer)} overrides.")
         if not callable(compute_reward):
             raise TypeError(f"compute_reward must be a function, got {compute_reward!r}.")
         self._schema = schema = buffer._reader.schema
@@ -67,6 +69,7 @@ class Hindsight(Source, Readable):
         self._batch_size = buffer._batch_size
         self._areas = buffer._areas
         self._saves_staged = True
+        self._staged_as = f"Hindsight {strategy} {self._choice[1]}"
 
     def __getattr__(self, name: str) -> Any:
         if name not in _PASSED_ON:

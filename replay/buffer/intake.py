@@ -57,6 +57,10 @@ class Intake:
             if not np.shape(given[3]):
                 raise ValueError(f"reward must have one value for each step, got {given[3]!r}.")
             count = len(given[3])
+            if count > 1 and any(np.size(flag) == 1 and np.any(flag) for flag in given[4:]):
+                raise ValueError(
+                    "One True for terminated or truncated would end every step. Give each its own."
+                )
         *values, terminated, truncated = self._flattened(given, extras)
         values.append(for_each("terminated", terminated, count))
         values.append(for_each("truncated", truncated, count))

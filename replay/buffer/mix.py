@@ -1,6 +1,7 @@
 """Batches that are made of several sources', in fixed shares."""
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from replay.buffer.requests import Readable, Request
 from replay.buffer.schema import Spec
 from replay.buffer.source import Plan, Source
-from replay.core.fields import as_array
+from replay.core.fields import Field, convert
 from replay.core.keys import as_keys, widen
 from replay.core.outputs import aligned_empty
 from replay.core.priorities import Priorities
@@ -43,6 +44,7 @@ class Mix(Source, Readable):
         self._keeper = next((s for s in self.sources if s._saves_staged), self.sources[0])
         self._saves_staged = self._keeper._saves_staged
         self._areas = self._keeper._areas
+        self._staged_as = f"Mix {self._shares}"
         self._batch_size = self.sources[0]._batch_size
         self._specs = functools.lru_cache(8)(functools.partial(_joint_specs, self.sources))
         one = Request("sample", (1,))
@@ -53,6 +55,21 @@ class Mix(Source, Readable):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mix, (self.sources, self._shares)
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        """How much of a batch each source gives."""
+        return tuple(self._shares)
+
+    @property
+    def beta(self) -> float:
+        """That of the first source that has priorities. Assigning it sets that of each."""
+        return self.sources[min(self._prioritized, default=0)].beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        for number in self._prioritized or {0}:  # Without any priorities, that one refuses.
+            self.sources[number].beta = beta
 
     def update_priorities(self, keys: Any, priorities: Any) -> None:
         """Passes each priority on to its row's source, if that has priorities."""
@@ -68,18 +85,13 @@ class Mix(Source, Readable):
         """Passes each new value on to its row's source."""
         keys = self._keys(keys)
 
-        def part(value: Any, places: np.ndarray) -> np.ndarray:
-            array = as_array("A value", value)
-            if array.shape[: keys.ndim] != keys.shape:
-                raise ValueError(f"Values must start with shape {keys.shape}, got {array.shape}.")
-            return array.reshape(-1, *array.shape[keys.ndim :])[places]
-
+        values = {name: self._checked(name, value, keys.shape) for name, value in values.items()}
         calls = []
         for number, places, own in self._by_source(keys):
             source = self.sources[number]
             if not hasattr(source, "update"):
                 raise TypeError(f"Some keys are of a {type(source).__name__}, which is read-only.")
-            parts = nest.map_leaves(functools.partial(part, places=places), values)
+            parts = nest.map_leaves(operator.itemgetter(places), values)
             calls.append(functools.partial(source.update, own, **parts))
         for call in calls:
             call()
@@ -97,7 +109,7 @@ class Mix(Source, Readable):
         return self._joined(request, {n: part.call(self.sources[n]) for n, part in parts.items()})
 
     def _can_plan(self) -> bool:
-        return all(source._can_plan() for source in self.sources)
+        return super()._can_plan() and all(source._can_plan() for source in self.sources)
 
     def _plan_request(self, request: Request) -> Plan:
         plans = {n: self.sources[n]._plan_request(part) for n, part in self._parts(request).items()}
@@ -119,6 +131,18 @@ class Mix(Source, Readable):
             own = self.sources[number]._widen(own, bits - self._source_bits)
             wide[places] = own << self._source_bits | number
         return wide.reshape(keys.shape)
+
+    def _checked(self, name: str, value: Any, shape: tuple[int, ...]) -> Any:
+        """A value for keys of this shape as `[N, ...]`, before any source is changed."""
+
+        def check(spec: Spec, leaf: Any) -> np.ndarray:
+            array = convert(Field(name, spec.shape[1:], spec.dtype), leaf, shape, name == "reward")
+            return array.reshape(-1, *spec.shape[1:])
+
+        specs = self._specs(Request("sample", (1,)))
+        if name not in specs:
+            raise ValueError(f"update was given {name!r}, which the sources do not store.")
+        return nest.map_structure(check, specs[name], value)
 
     def _keys(self, keys: Any) -> np.ndarray:
         array = as_keys(keys)
@@ -158,7 +182,9 @@ class Mix(Source, Readable):
         routes = list(self._by_source(keys))
         if not keys.size or sum(len(places) for _, places, _ in routes) < keys.size:
             raise KeyError(f"get needs keys that this mix gave out, got {keys}.")
-        parts = {number: self.sources[number].get(own) for number, _, own in routes}
+        parts = {
+            number: Request("get", (own,)).call(self.sources[number]) for number, _, own in routes
+        }
         order = np.argsort(np.concatenate([places for _, places, _ in routes])).reshape(keys.shape)
         joined = self._joined(Request("sample", (keys.size,)), parts)
         return nest.map_leaves(lambda array: array[order], joined)

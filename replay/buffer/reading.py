@@ -186,7 +186,7 @@ class Reader:
         array = as_keys(keys)
         if array.dtype.itemsize == 8:
             return array.astype(np.int64, copy=False)
-        if self.engine.gave_as_slots(array):
+        if self.schema.recipe.with_slots and self.engine.gave_as_slots(array):
             raise TypeError("keys must be the int64 'keys' of a batch, got its int32 'indices'.")
         return widen(array, self.engine.ring.newest_key())
 

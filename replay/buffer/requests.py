@@ -17,6 +17,8 @@ class Request(NamedTuple):
 
     def call(self, memory: Any) -> Any:
         """Asks `memory` for the batch."""
+        if not hasattr(memory, self.method):
+            raise TypeError(f"A {type(memory).__name__} has no {self.method}.")
         return getattr(memory, self.method)(*self.args, **dict(self.options))
 
     def checked(self, batch_size: int | None) -> "Request":
@@ -79,7 +81,7 @@ class Readable:
         Args:
             update_horizon: This call's n.
             gamma: This call's discount.
-            newest: Draw only from so many of the newest steps.
+            newest: Draw only from so many of the newest steps, an equal share from each stream.
             replace: If False, no step is in a batch twice.
             count: Give so many batches at once, as `[count, B, ...]`.
         """

@@ -86,6 +86,8 @@ class Schema:
         self.extras = [name for name in values if name not in ("action", "reward", "terminal")]
         self.leaves = _leaves(observation, stacking)
         self.stack_size = max(leaf.stack or 1 for leaf in self.leaves)
+        if stacking.stacked and self.stack_size == 1:
+            warnings.warn("stacked=True has no effect without a stack_size.", stacklevel=3)
         self.values = [field for name in values for _, field in _fields(name, values[name])]
         self.fields = [leaf.frame for leaf in self.leaves] + self.values
         self.stored = {field.name: field for field in self.fields}

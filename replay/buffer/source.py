@@ -11,6 +11,8 @@ from replay.core.keys import widen
 from replay.util import forks
 from replay.util.checks import whole_number
 
+_SAMPLING = {"sample", "sample_sequences", "sample_trajectories", "sample_transition_batch"}
+
 
 class Plan(NamedTuple):
     """A batch whose rows are drawn."""
@@ -26,17 +28,26 @@ class Source:
         _batch_size: The size of a batch that is asked for without one.
         _areas: The staging areas that draw from it, whose batches belong in its checkpoints.
         _saves_staged: Whether its checkpoints hold those batches themselves.
+        _staged_as: What tells its staged batches from those of a buffer whose areas it shares.
         _reader: Its `Reader`, if its rows are in one engine. It then has `_plan_with` too.
     """
 
     _batch_size: int
     _areas: "Areas"
     _saves_staged = False
+    _staged_as = ""
     _reader: Any = None
+    _is_plain_subclass = True
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """A plan would bypass the public methods, so a user's class that has its own gets none."""
+        super().__init_subclass__(**options)
+        users = (base for base in cls.__mro__ if not base.__module__.startswith("replay."))
+        cls._is_plain_subclass = all(_SAMPLING.isdisjoint(vars(base)) for base in users)
 
     def _can_plan(self) -> bool:
         """Whether `_plan_request` works. If not, only the public methods give batches."""
-        return True
+        return self._is_plain_subclass
 
     def _plan_request(self, request: Request) -> Plan:
         """Draws the rows of a checked request now."""

@@ -51,6 +51,8 @@ class StagingArea(Readable):
         self._pace = Pace()
         self._source = memory if isinstance(memory, Source) else None
         self._areas = Areas() if self._source is None else self._source._areas
+        staged_as = "" if self._source is None else self._source._staged_as
+        self._mark = [("source", staged_as)] if staged_as else []  # On each queue in a checkpoint.
         self._queues: dict[Request, Jobs] = {}
         self._last_unplanned: Job | None = None
         self._worker: Worker | None = None
@@ -181,16 +183,17 @@ class StagingArea(Readable):
         queues = []
         for (method, args, options), jobs in self._queues.items():
             batches = tuple(job.value.arrays for job in jobs if job.wait().error is None)
-            queues.append((method, args, batches, *options))
+            queues.append((method, args, batches, *self._mark, *options))
         return tuple(queues)
 
     def _restore(self, snapshot: tuple[Any, ...]) -> None:
         self._queues = {
-            Request(method, args, tuple(options)): collections.deque(
+            Request(method, args, tuple(options[len(self._mark) :])): collections.deque(
                 self._submit(functools.partial(aligned_copies, batch), self._convert)
                 for batch in batches
             )
             for method, args, batches, *options in snapshot
+            if [item for item in options if item[0] == "source"] == self._mark
         }
 
 

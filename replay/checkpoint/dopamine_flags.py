@@ -55,7 +55,8 @@ def derive_flags(
     if not wrapped:
         starts = np.append(0, starts)
     places = np.minimum(starts[:, None] + np.arange(padding), len(flags) - 1)  # [E, padding]
-    places, starts = places[starts < len(flags)], starts[starts < len(flags)]
+    places = places[starts < len(flags)]
+    starts = starts[starts < len(flags)]
     padded = ((ends[places] == 0) & are_blank(places)).all(axis=1)
     flags[places[padded]] = 0
     starts = starts + padding * padded

@@ -14,7 +14,7 @@ from replay.checkpoint.errors import CheckpointMismatchError, damaged, reading
 from replay.checkpoint.files import Blocks, File
 from replay.checkpoint.saved import Dopamines, Ours
 from replay.core.engine import Engine
-from replay.core.episodes import UNKNOWN
+from replay.core.episodes import START, UNKNOWN
 from replay.core.fields import Field, convert
 from replay.core.ring import Span, resize, written_slots
 from replay.util.checks import one_of
@@ -102,13 +102,25 @@ class CheckedLoad:
         priorities = self._engine.priorities
         with reading(saved.manifest_path):
             copy.copy(self._engine.randomness.bits).state = saved.state["generator"]  # A trial.
-            lost = np.array(saved.state.get("lost_starts", UNKNOWN), np.int64)
-            is_known = (lost != UNKNOWN) & ((self._dropped == 0) | self._keeps_oldest)
-            self._lost_starts = np.where(is_known, lost - self._lowered_by, UNKNOWN)
+            self._lost_starts = self._find_lost_starts(saved)
         if priorities is not None:
             file = self._scalar_column(names.PRIORITIES, np.float64)
             self._priorities: Iterable[tuple[int, np.ndarray]] = file.blocks(self._sources)
             self._check_priorities(file.blocks(self._sources), saved.state["largest_priority"])
+
+    def _find_lost_starts(self, saved: Ours) -> np.ndarray:
+        """`Episodes.lost_starts`, with the starts that are dropped now."""
+        counts = self._layout.counts
+        size = self._layout.stream_capacity
+        lost = np.full(len(counts), saved.state.get("lost_starts", UNKNOWN), np.int64)
+        drops_oldest = self._dropped.any() and not self._keeps_oldest
+        for first, flags in self._flags.blocks() if drops_oldest else ():
+            slots = first + np.flatnonzero(flags & START)
+            streams = slots // size
+            newer = (counts[streams] - 1 - slots) % size
+            dropped = newer >= self._engine.ring.stream_capacity
+            np.maximum.at(lost, streams[dropped], (counts[streams] - 1 - newer)[dropped])
+        return np.where(lost == UNKNOWN, UNKNOWN, lost - self._lowered_by)
 
     def _scalar_column(self, item: str, dtype: type) -> File:
         file = self._saved.column(item, self._layout)

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from replay.buffer import spaces
+from replay.buffer.hindsight import Hindsight
+from replay.buffer.mix import Mix
 from replay.buffer.replay_buffer import ReplayBuffer
 from replay.buffer.requests import Request
 from replay.buffer.schema import ReplayElement, Spec
@@ -31,7 +33,7 @@ _ALWAYS_PASSED = frozenset(
 
 # Agents give these to every wrapper, or they can be spelled in several ways.
 _NOT_COMPARED = frozenset(
-    {"seed", "checkpoint_duration", "keep_every", "extra_storage_types", "sample_defaults"}
+    {"seed", "checkpoint_duration", "keep_every", "extra_storage_types"}
     | {name for name in _ALWAYS_PASSED if name.endswith("_dtype")}
 )
 # The least value of each whole number. Those of the second group may be None.
@@ -87,7 +89,7 @@ def checked(given: dict[str, Any]) -> dict[str, Any]:
     for name in defaults:
         one_of("A name in sample_defaults", name, ("newest", "replace"))
     request = Request("sample", (1,), tuple(defaults.items()))
-    result["sample_defaults"] = dict(request.checked(None).options)
+    result["sample_defaults"] = dict(request.checked(None).options) or None
     result["channels_first"] = bool(given["channels_first"])
     action = make_field("action", given["action_shape"], given["action_dtype"])
     if result["num_actions"] and action.dtype.kind not in "iu":
@@ -127,16 +129,17 @@ def memory_for_wrapper(cls: Any, values: dict[str, Any]) -> Any:
         )
     check_window(horizon, values["gamma"])
     if values["wrapped_memory"] is not None:
-        _warn_of_unused(cls, values)
+        _warn_of_unused(cls, values, values["wrapped_memory"])
         return values["wrapped_memory"]
     if values["observation_shape"] is None or values["stack_size"] is None:
         raise TypeError("A wrapper needs observation_shape and stack_size, or a wrapped_memory.")
     return cls(**passed_on(cls, values))
 
 
-def _warn_of_unused(cls: type, values: dict[str, Any]) -> None:
+def _warn_of_unused(cls: type, values: dict[str, Any], memory: Any) -> None:
     """Callers repeat their memory's settings, so only those that are known to differ count."""
-    memory = values["wrapped_memory"]
+    while isinstance(memory, Hindsight | Mix):
+        memory = memory.buffer if isinstance(memory, Hindsight) else memory.sources[0]
     defaults = {name: p.default for name, p in inspect.signature(cls).parameters.items()}
     in_force = {name: value for name, value in defaults.items() if name not in _ALWAYS_PASSED}
     in_force |= getattr(memory, "_built_with", {})

@@ -17,10 +17,10 @@ from replay.buffer.schema import ReplayElement, Stacking, specs_of
 from replay.buffer.source import Plan, Source
 from replay.buffer.stacked_rows import StackedRows
 from replay.checkpoint import frozen, names
-from replay.compat import arguments, overrides, persistence, sampling
+from replay.compat import adding, arguments, overrides, persistence, sampling
 from replay.compat.elements import RowSchema
 from replay.compat.held_episodes import HeldEpisodes
-from replay.compat.intake import RowIntake, of_lane
+from replay.compat.intake import RowIntake
 from replay.compat.sampling import Sampling
 from replay.compat.state import AssignableState
 from replay.compat.views import StoreView, get_range
@@ -37,7 +37,8 @@ _LIVE |= {"compression_level"}
 _FIXED = {"observation_shape", "observation_dtype", "action_shape", "action_dtype", "reward_shape"}
 _FIXED |= {"reward_dtype", "terminal_dtype", "extra_storage_types", "num_actions"}
 _FIXED |= {"stack_size", "replay_capacity", "update_horizon", "gamma"}
-_NO_EFFECT = frozenset({*_LIVE, *_FIXED, *(f"_{name}" for name in _FIXED)})
+_NO_EFFECT = {f"_{name}" for name in _FIXED - {"num_actions"}}
+_NO_EFFECT |= {"gamma", "update_horizon", "stack_size", "replay_capacity", *_LIVE}
 
 
 class DopamineBuffer(Source, Readable):
@@ -223,8 +224,8 @@ class DopamineBuffer(Source, Readable):
         if priority is not None:
             given = intake.with_priority(given, priority)
         streams = self._engine.ring.check_streams(streams)
-        if self._adds_row_by_row():
-            self._add_each(given, episode_end, streams)
+        if adding.goes_row_by_row(self):
+            adding.add_each(self, given, episode_end, streams)
             return
         with self._lock or NO_LOCK:
             if self._assignable.unsettled:
@@ -248,19 +249,10 @@ class DopamineBuffer(Source, Readable):
                 (self._held if self._held and is_held else self._engine).cut(stream)
             return
         args = self._row_intake().final_args(final_observation)
-        if self._has_own_add() and overrides.accepts(self.add, "episode_end"):
-            self._call_add(args, True, stream)
+        if overrides.is_replaced(self, "add") and overrides.accepts(self.add, "episode_end"):
+            adding.call_add(self, args, True, stream)
         else:
             DopamineBuffer.add(self, *args, episode_end=True, stream=stream)
-
-    def _end_episodes(self, final_observations: Any, streams: np.ndarray) -> None:
-        """`end_episode` for streams that have just had a step which was not terminal."""
-        if self._adds_row_by_row() or overrides.is_replaced(self, "end_episode"):
-            for lane, stream in enumerate(streams.tolist()):
-                self.end_episode(of_lane(final_observations, lane), stream)
-        else:
-            args = self._row_intake().final_args(final_observations, streams.shape)
-            DopamineBuffer.add_batch(self, *args, episode_end=True, streams=streams)
 
     def _check_add_types(self, *args: Any) -> None:
         """Raises what `add` would raise for these values."""
@@ -272,28 +264,6 @@ class DopamineBuffer(Source, Readable):
             num_actions = self._built_with["num_actions"]
             self._intake = RowIntake(self._schema, names, num_actions, self._engine.priorities)
         return self._intake
-
-    def _has_own_add(self) -> bool:
-        return overrides.is_replaced(self, "add")
-
-    def _adds_row_by_row(self) -> bool:
-        if self._held or self._stacked_rows or self._has_own_add():
-            return True
-        return overrides.is_replaced(self, "_check_add_types")
-
-    def _add_each(self, args: tuple[Any, ...], episode_ends: Any, streams: np.ndarray) -> None:
-        if not self._has_own_add():  # An override may take other values than ours.
-            rows = self._row_intake().rows(args, episode_ends, len(streams))
-            if self._stacked_rows:
-                self._stacked_rows.check_many(streams, rows.values)
-        ends = np.broadcast_to(episode_ends, streams.shape)
-        for lane, stream in enumerate(streams.tolist()):
-            self._call_add([of_lane(arg, lane) for arg in args], bool(ends[lane]), stream)
-
-    def _call_add(self, args: list[Any], episode_end: bool, stream: int) -> None:
-        """An override may be older than these two keywords, so they go only where they matter."""
-        keywords: dict[str, Any] = {"episode_end": episode_end, "stream": stream}
-        self.add(*args, **{name: value for name, value in keywords.items() if value})
 
     # Sampling.
 
@@ -379,6 +349,10 @@ class DopamineBuffer(Source, Readable):
     def dropped_updates(self) -> int:
         """How many updates came too late, for a row that had been overwritten."""
         return self._plain_buffer.dropped_updates
+
+    @dropped_updates.setter
+    def dropped_updates(self, count: int) -> None:
+        self._plain_buffer._updates.dropped = count
 
     # Rows by slot, and the state that callers may assign.
 

@@ -48,7 +48,8 @@ def _strictly_valid(
         out[i] = False
         if not 0 <= slot < size * len(counts) or not flags[slot] & STEP:
             continue
-        first, count = slot // size * size, counts[slot // size]
+        first = slot // size * size
+        count = counts[slot // size]
         newer = (count - 1 - slot) % size
         # `invalid_range` reaches one row further than a stack does, also before the ring wraps.
         if newer < horizon or newer >= min(count + 1, size) - stack:

@@ -36,11 +36,9 @@ class StoreView(MutableMapping[str, Any]):
         wrong_columns: dict[str, np.ndarray],
         before_change: Callable[[], None],
     ) -> None:
-        self._engine, self._wrong_columns, self._before_change = (
-            engine,
-            wrong_columns,
-            before_change,
-        )
+        self._engine = engine
+        self._wrong_columns = wrong_columns
+        self._before_change = before_change
 
     def __getitem__(self, name: str) -> Any:
         return (

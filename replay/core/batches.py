@@ -22,6 +22,7 @@ from replay.core.windows import (
     LITERALLY,
     SKIPPING_UNDRAWABLE,
     WITHIN_EPISODES,
+    Located,
     Window,
     Windows,
     arrange,
@@ -131,9 +132,9 @@ class Planner:
         space.complete()
         return Batch(space, self._helper)
 
-    def gave_as_slots(self, array: np.ndarray) -> bool:
-        """Whether an array is the `indices` of a recent batch."""
-        return any(np.may_share_memory(array, space.located.indices) for space in self._kept)
+    def recent(self) -> list[Located]:
+        """What was worked out for the latest batches."""
+        return [space.located for space in self._kept]
 
     def _completed(self, space: "Workspace") -> Batch:
         space.complete()

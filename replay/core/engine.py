@@ -209,7 +209,13 @@ class Engine:
 
     def gave_as_slots(self, array: np.ndarray) -> bool:
         """Whether an array is the `indices` of a recent batch, which look like narrowed keys."""
-        return any(planner.gave_as_slots(array) for planner in self._planners.values())
+        recent = [located for planner in self._planners.values() for located in planner.recent()]
+        if any(np.may_share_memory(array, located.indices) for located in recent):
+            return True
+        flat = array.reshape(-1)
+        # A copy is known by its values, if they are too many to be the same by chance.
+        are_slots = len(flat) >= 4 and any(np.array_equal(flat, each.indices) for each in recent)
+        return are_slots and not any(np.array_equal(flat, each.keys) for each in recent)
 
     def pin(self, batch: Batch) -> None:
         """Lets `batch` be filled later, on any thread, with what its rows hold now."""

@@ -39,6 +39,7 @@ class PrivateValues:
             self._free.append(entry)
 
     def drop_if_equal(self, slot: int, value: np.ndarray) -> None:
+        """Forgets a slot's private value if it is this one."""
         entry = self._entries.item(slot)
         if entry and self._pool[entry].tobytes() == value.tobytes():
             self.drop(slot)
@@ -58,6 +59,7 @@ class PrivateValues:
             out[rows] = self._pool[entries[rows]]
 
     def snapshot(self) -> tuple[np.ndarray, np.ndarray]:
+        """The slots that have private values, and those values."""
         slots = np.flatnonzero(self._entries)
         return slots, self._pool[self._entries[slots]]
 

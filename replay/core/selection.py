@@ -91,9 +91,11 @@ class _Pool:
 def _rows_of_newest(engine: Engine, steps: int) -> np.ndarray:
     """How many of each stream's newest rows hold its share of so many steps."""
     ring = engine.ring
-    share = max(1, steps // max(1, int(np.count_nonzero(ring.counts))))
+    streams = max(1, int(np.count_nonzero(ring.counts)))
+    if steps < streams:
+        raise ValueError(f"newest must be at least the number of streams, {streams}; got {steps}.")
     rows = np.empty_like(ring.counts)
-    _count_back(engine.episodes.flags, ring.counts, ring.stream_capacity, share, rows)
+    _count_back(engine.episodes.flags, ring.counts, ring.stream_capacity, steps // streams, rows)
     return rows
 
 

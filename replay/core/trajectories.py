@@ -34,15 +34,18 @@ def can_anchor(
 ) -> np.ndarray:
     """Which slots may be the anchor of such a trajectory."""
     rows = episodes.flags, ring.counts, ring.stream_capacity
-    result = episodes.flags[slots] & STEP != 0
+    order = np.argsort(slots)  # Both kernels save work on slots that follow each other.
+    slots = slots[order]
+    fits = episodes.flags[slots] & STEP != 0
     if extent.stride > 1:
-        order = np.argsort(slots)
         numbers = np.empty(len(slots), np.int64)
-        number_steps(*rows, episodes.lost_starts, slots[order], numbers)
-        result[order] &= (numbers >= 0) & (numbers % extent.stride == 0)
+        number_steps(*rows, episodes.lost_starts, slots, numbers)
+        fits &= (numbers >= 0) & (numbers % extent.stride == 0)
     ahead = extent.length - 1 if extent.full or extent.cross_episodes else 0
     behind = extent.burn_in if extent.cross_episodes else 0
-    _fit(*rows, stack, extent.cross_episodes, behind, ahead, slots, result)
+    _fit(*rows, stack, extent.cross_episodes, behind, ahead, slots, fits)
+    result = np.empty_like(fits)
+    result[order] = fits
     return result
 
 
@@ -122,23 +125,41 @@ def _fit(
     slots: np.ndarray,
     result: np.ndarray,
 ) -> None:
-    """Clears `result` for the anchors that lack their stack, or so many places on either side."""
+    """Clears `result` for sorted anchors that lack their stack, or so many places on a side."""
+    too_late = -1  # Up to this slot, anchors are on the way that an earlier one found too short.
     for i, slot in enumerate(slots):
-        if result[i]:
-            _, first, older, newer = place_of(counts, size, slot)
-            around = _Around(flags, slot, first, size, older, newer, stack, crosses)
-            result[i] = _history(around, 0) >= 0 and _has_room(around, behind, ahead)
+        result[i] &= slot > too_late
+        if not result[i]:
+            continue
+        _, first, older, newer = place_of(counts, size, slot)
+        around = _Around(flags, slot, first, size, older, newer, stack, crosses)
+        if _history(around, 0) < 0:
+            result[i] = False
+            continue
+        stuck_at = _stuck_ahead(around, ahead)
+        if stuck_at >= 0:
+            too_late = min(slot + stuck_at, first + size - 1)
+            result[i] = False
+        else:
+            result[i] = _has_room_behind(around, behind)
 
 
 @kernel
-def _has_room(around: _Around, behind: int, ahead: int) -> bool:
+def _stuck_ahead(around: _Around, places: int) -> int:
+    """How many rows on the walk ends, if that is before so many places; or else -1."""
     place = 0
-    for _ in range(ahead):
-        place = _next(around, place)
-        if place == _NOWHERE:
-            return False
+    for _ in range(places):
+        following = _next(around, place)
+        if following == _NOWHERE:
+            return place >> 1
+        place = following
+    return -1
+
+
+@kernel
+def _has_room_behind(around: _Around, places: int) -> bool:
     place = 0
-    for _ in range(behind):
+    for _ in range(places):
         place = _previous(around, place)
         if place == _NOWHERE:
             return False

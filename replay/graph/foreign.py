@@ -19,6 +19,7 @@ class ForeignMemory:
         return getattr(self._memory, name)
 
     def sample(self, *batch_size: int, **options: Any) -> dict[str, Any]:
+        """The memory's own `sample`, or else its tuple by name."""
         if hasattr(self._memory, "sample"):
             return self._memory.sample(*batch_size, **options)
         if options:

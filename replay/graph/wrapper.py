@@ -256,6 +256,10 @@ class Wrapper(Readable):
         """How many updates came too late, for a row that had been overwritten."""
         return self.memory.dropped_updates
 
+    @dropped_updates.setter
+    def dropped_updates(self, count: int) -> None:
+        self.memory.dropped_updates = count
+
     def _before_change(self) -> None:
         if self._staging is not None:
             self._staging.wait()

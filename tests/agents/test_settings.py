@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import agents
-from agents import devices
+from agents import devices, networks
 from agents import frame_memory as fm
 from agents.runs import settings
 from replay.frame_memory import ActionReplayMemory
@@ -171,3 +171,17 @@ def test_gpus_grow_their_memory_and_a_missing_one_names_the_extra(monkeypatch, c
     assert growing == {"first": True, "second": True}
     assert devices.available("/gpu:0") == "/cpu:0"
     assert "staged-replay[gpu]" in caplog.text
+
+
+def test_a_network_that_copes_with_missing_readings_gets_them():
+    class Filling(networks.DenseNetwork):
+        def encode(self, states):
+            return super().encode(keras.ops.nan_to_num(states))
+
+    class Plain(networks.DenseNetwork):
+        pass
+
+    with tiny.agent(network=Filling) as agent:
+        assert agent.begin_episode([np.nan]) in range(agent.num_actions)
+    with tiny.agent(network=Plain) as agent, pytest.raises(ValueError, match="observation must"):
+        agent.begin_episode([np.nan])

@@ -89,3 +89,23 @@ def test_hindsight_and_a_mix_are_sources_too():
 def test_sources_that_do_not_fit_together_are_refused(other, shares, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Mix([numbers(), other], shares)
+
+
+def test_a_mixs_staged_batches_do_not_resume_as_a_buffers(tmp_path):
+    sources = three()
+    with StagingArea(Mix(sources, [0, 0.5, 0.5])) as area:
+        area.sample()
+        sources[0].save(tmp_path, 0)
+    with StagingArea(loaded := numbers()) as area:
+        loaded.load(tmp_path, 0)
+        assert area.sample()["reward"].max() < 100
+
+
+def test_a_bad_update_changes_no_source_and_beta_reaches_each():
+    mix = Mix(three()[1:], [0.5, 0.5])
+    batch = mix.sample(2)
+    with pytest.raises(ValueError, match="reward must be finite"):
+        mix.update(batch["keys"], reward=[7, np.nan])
+    assert_same(mix.get(batch["keys"])["reward"], batch["reward"])
+    mix.beta = 0.9
+    assert [source.beta for source in mix.sources] == [0.9, 0.9]

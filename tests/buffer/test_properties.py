@@ -56,7 +56,7 @@ class Options:
             extras={"tag": 0},
             num_streams=self.streams,
             seed=seed,
-            **({"stacked": True} if self.stacked else {"padding": self.mode}),
+            **({"stacked": self.depth > 1} if self.stacked else {"padding": self.mode}),
             **({} if self.alpha is None else {"prioritized": True, "alpha": self.alpha}),
             **stored_as(storage, directory),
         )

@@ -38,10 +38,14 @@ def test_dopamines_class_makes_up_the_row_after_a_terminal():
     assert (batch["is_terminal"].tolist(), batch["keys"][0, 2]) == ([[0, 0, 1]], -1)
 
 
-def test_a_stride_counts_from_an_episodes_start_even_once_that_is_overwritten(tmp_path):
-    buffer = walk(walk(numbers(300), 0, 1, 2, truncated=True), *range(1000, 2001))
+@pytest.mark.parametrize(("saved_capacity", "capacities"), [(300, [260, 300, 500]), (2000, [300])])
+@pytest.mark.filterwarnings("ignore:.*are dropped")
+def test_a_stride_counts_from_an_episodes_start_even_once_that_is_overwritten(
+    saved_capacity, capacities, tmp_path
+):
+    buffer = walk(walk(numbers(saved_capacity), 0, 1, 2, truncated=True), *range(1000, 2001))
     buffer.save(tmp_path, 0)
-    for capacity in 300, 500:
+    for capacity in capacities:
         (loaded := numbers(capacity)).load(tmp_path, 0)
         starts = loaded.sample_trajectories(200, 2, stride=70)["state"][:, 0, 0]
         assert set(starts.tolist()) == {1770, 1840, 1910, 1980}
@@ -213,3 +217,27 @@ def test_an_override_is_honoured_by_the_new_calls_or_they_refuse():
         even.sample_trajectories(1, 2)
     with pytest.raises(TypeError, match="overrides sample_index_batch"):
         play(counter(Chosen), range(6)).sample(newest=2)
+
+
+def test_a_copy_of_a_batchs_slots_is_not_taken_for_narrowed_keys():
+    buffer = play(counter(OutOfGraphPrioritizedReplayBuffer), range(50), priority=1)
+    with pytest.raises(TypeError, match="got its int32 'indices'"):
+        buffer.update_priorities(buffer.sample()["indices"].copy(), np.ones(8))
+
+
+def test_a_length_that_nothing_fits_is_found_out_in_one_pass():
+    steps = np.arange(300_000)
+    buffer = numbers(400_000)  # Walking from every step would take hours.
+    buffer.extend(steps[:, None], steps % 3, steps, steps[:, None] + 1, steps == 99_999, False)
+    for options in {"length": 250_000, "full": True}, {"length": 350_000, "cross_episodes": True}:
+        with pytest.raises(RuntimeError, match="none fits"):
+            buffer.sample_trajectories(1, **options)
+
+
+def test_a_subclasss_own_sample_is_what_staging_gives():
+    class Scaled(ReplayBuffer):
+        def sample(self, *args, **options):
+            return super().sample(*args, **options) | {"reward": np.full(1, 100)}
+
+    with StagingArea(walk(Scaled([0], 0, 9), 1, 2)) as area:
+        assert area.sample()["reward"] == 100

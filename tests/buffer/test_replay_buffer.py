@@ -162,7 +162,13 @@ def test_bad_settings_are_named(options, message):
 
 
 @pytest.mark.parametrize(
-    "options", [{"alpha": 0.6}, {"storage_dir": "x"}, {"stacked": True, "padding": "repeat"}]
+    "options",
+    [
+        {"alpha": 0.6},
+        {"storage_dir": "x"},
+        {"stacked": True, "padding": "repeat"},
+        {"stacked": True},
+    ],
 )
 def test_a_setting_without_effect_warns(options):
     with pytest.warns(UserWarning, match="no effect"):
@@ -283,3 +289,23 @@ def test_reseeding_drops_the_staged_batches():
         area.sample()
         buffer.reseed(4)
         assert_same(area.sample(), walk(numbers(seed=4), *range(20)).sample())
+
+
+def test_one_true_does_not_end_every_step_of_a_run():
+    with pytest.raises(ValueError, match="would end every step"):
+        numbers().extend([[1], [2]], [0, 0], [0, 0], [[2], [3]], True, False)
+
+
+def test_a_restored_buffer_takes_a_new_seed_and_beta(tmp_path):
+    walk(numbers(prioritized=True), *range(20)).save(tmp_path, 0)
+    restored = restore_buffer(tmp_path, 0, seed=5, beta=0.9)
+    assert restored.beta == 0.9
+    assert_same(restored.sample(3), walk(numbers(prioritized=True, seed=5), *range(20)).sample(3))
+
+
+def test_a_vector_of_actions_may_be_a_tuple():
+    env = gymnasium.make_vec("CartPole-v1", 2, "sync")
+    env = RecordVectorReplay(env, ReplayBuffer.from_env(env, 20))
+    env.reset(seed=0)
+    env.step((0, 1))
+    assert env.buffer.get(env.buffer.valid_keys())["action"].tolist() == [0, 1]
