@@ -14,7 +14,7 @@ import psutil
 
 _NAMED = (
     *("numpy", "numba", "tensorflow", "ray"),
-    *("dopamine-rl", "cpprb", "stable-baselines3", "torch", "torchrl"),
+    *("dopamine-rl", "cpprb", "stable-baselines3", "torch", "torchrl", "flashbax", "jax"),
 )
 
 
