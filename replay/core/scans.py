@@ -51,6 +51,13 @@ def rows_after(flags: np.ndarray, slot: int, first: int, size: int, newer: int) 
 
 
 @kernel
+def plain_steps(flags: np.ndarray, slot: int, first: int, size: int, limit: int) -> int:
+    """How many of `limit` rows from a step on come before one that starts or ends an episode."""
+    distance = _distance(flags, slot, first, size, 1, limit - 1, START | FINAL | TERMINAL)
+    return limit if distance < 0 else min(distance, limit)
+
+
+@kernel
 def number_steps(
     flags: np.ndarray,
     counts: np.ndarray,

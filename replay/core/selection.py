@@ -10,6 +10,7 @@ import numpy as np
 from replay.core.engine import Engine
 from replay.core.episodes import STEP
 from replay.core.jit import kernel
+from replay.core.samplers import Rule
 from replay.core.windows import shift
 
 Accepts = Callable[[np.ndarray], np.ndarray]
@@ -24,6 +25,8 @@ def select(
     If there are none, or too few to draw without replacement, it returns those that there are.
     `newest` steps are shared out evenly among the streams that have rows.
     """
+    if replace and newest is None and engine.priorities is None:  # The sampler is quicker at it.
+        return engine.sampler.draw(count, Rule(accepts))
     ring = engine.ring
     pool = _Pool(engine, ring.held() if newest is None else _rows_of_newest(engine, newest))
     found = np.empty(0, np.int64)

@@ -13,7 +13,7 @@ from replay.core.episodes import FINAL, OPEN, START, STEP, TERMINAL, Episodes
 from replay.core.gather import NO_ROW
 from replay.core.jit import inlined, kernel
 from replay.core.ring import Ring
-from replay.core.scans import number_steps
+from replay.core.scans import number_steps, plain_steps
 from replay.core.windows import history_of, place_of, shift
 
 _NOWHERE = 1 << 62
@@ -72,6 +72,16 @@ def _history(around: _Around, rows_on: int) -> int:
     slot = shift(around.anchor, rows_on, around.first, around.size)
     older = around.older + rows_on
     return history_of(around.flags, slot, around.first, around.size, older, around.stack)
+
+
+@kernel
+def _plain_after(around: _Around, place: int, limit: int) -> int:
+    """How many of the next `limit` places are steps in mid-episode, which need no walking."""
+    on = place >> 1
+    if place == _NOWHERE or place & 1 or _row(around, on) & (FINAL | TERMINAL):
+        return 0
+    slot = shift(around.anchor, on + 1, around.first, around.size)
+    return plain_steps(around.flags, slot, around.first, around.size, min(limit, around.newer - on))
 
 
 @kernel
@@ -147,6 +157,8 @@ def _fit(
 @kernel
 def _stuck_ahead(around: _Around, places: int) -> int:
     """How many rows on the walk ends, if that is before so many places; or else -1."""
+    if _plain_after(around, 0, places) == places:
+        return -1
     place = 0
     for _ in range(places):
         following = _next(around, place)
@@ -195,13 +207,33 @@ def locate(
         around = _Around(flags, anchor, first, size, older, newer, out.grids.shape[2], crosses)
         key = (counts[stream] - 1 - newer + key_offsets[stream]) * len(counts) + stream
         place = 0
-        for line in range(lane * rows + burn_in, (lane + 1) * rows):
+        line = lane * rows + burn_in
+        while line < (lane + 1) * rows:
             _mark(around, place, key, len(counts), out, line)
-            place = place if place == _NOWHERE else _next(around, place)
+            plain = _plain_after(around, place, (lane + 1) * rows - line - 1)
+            _mark_plain(around, len(counts), out, line, plain)
+            line += plain + 1
+            place = place if place == _NOWHERE else _next(around, place + 2 * plain)
         place = 0
         for line in range(lane * rows + burn_in - 1, lane * rows - 1, -1):
             place = place if place == _NOWHERE else _previous(around, place)
             _mark(around, place, key, len(counts), out, line)
+
+
+@kernel
+def _mark_plain(around: _Around, streams: int, out: Marks, marked: int, count: int) -> None:
+    """Describes the plain steps that follow a marked one: each has the stack before it, slid on."""
+    grids = out.grids
+    newest = around.stack - 1
+    slot = grids[0, marked, newest]
+    for line in range(marked + 1, marked + 1 + count):
+        for k in range(newest):
+            grids[0, line, k] = grids[1, line, k] = grids[0, line - 1, k + 1]
+        slot = shift(slot, 1, around.first, around.size)
+        grids[0, line, newest] = grids[1, line, newest] = slot
+        out.keys[line] = out.keys[line - 1] + streams
+        out.mask[line] = True
+        out.is_first[line] = out.is_last[line] = out.is_terminal[line] = False
 
 
 @kernel
