@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import chart, frames, small
 from benchmarks.atari import HORIZON, STACK
 from benchmarks.harness import Timing, race, ratio, table
-from benchmarks.rivals import OURS, RIVALS, ROWS, Rival, Work
+from benchmarks.rivals import COMPRESSED, OURS, RIVALS, ROWS, Rival, Work
 
 COPY, SIZES = "bare copy", (32, 256)
 Result = tuple[str, dict[str, Timing]]
@@ -29,19 +29,22 @@ def _sampling(rivals: dict[str, Rival], size: int) -> dict[str, Callable[[], Any
     return {name: functools.partial(rival.sample, size) for name, rival in rivals.items()}
 
 
-def atari() -> Iterator[Result]:
+def atari() -> tuple[dict[str, dict[str, Timing]], dict[str, float]]:
+    """The times of each work, and each rival's bytes for a step."""
     steps = frames.classic_mix()
     work = Work(steps.frames, steps.actions.astype(np.int32), *steps[2:], STACK, HORIZON)
     rivals = {name: build(work) for name, build in RIVALS.items()}
+    results = {}
     for size in SIZES:
         calls = _sampling(rivals, size) | {COPY: bare_copy(work.observations, size)}
-        yield f"Atari sample, {size}", race(calls)
-    yield "Atari add", race({name: rival.add for name, rival in rivals.items()})
+        results[f"Atari sample, {size}"] = race(calls)
+    results["Atari add"] = race({name: rival.add for name, rival in rivals.items()})
+    return results, {name: rival.nbytes / len(work.actions) for name, rival in rivals.items()}
 
 
 def uniform() -> Iterator[Result]:
     work = Work(*small.steps(small.ROWS))
-    rivals = {name: build(work) for name, build in RIVALS.items()}
+    rivals = {name: build(work) for name, build in RIVALS.items() if name != COMPRESSED}
     for size in SIZES:
         yield f"small sample, {size}", race(_sampling(rivals, size))
     yield "small add", race({name: rival.add for name, rival in rivals.items()})
@@ -53,7 +56,7 @@ def prioritized() -> Iterator[Result]:
     calls = {
         name: functools.partial(build(work).sample_and_update, priorities[:256])
         for name, build in RIVALS.items()
-        if name != "Stable-Baselines3"
+        if name not in (COMPRESSED, "Stable-Baselines3")
     }
     yield "prioritized sample and update, 256", race(calls)
 
@@ -65,12 +68,14 @@ def _cells(times: dict[str, Timing]) -> Iterator[str]:
 
 
 def main() -> None:
-    results = dict(itertools.chain(atari(), uniform(), prioritized()))
+    results, sizes = atari()
+    results.update(itertools.chain(uniform(), prioritized()))
     table(
         "Time per call",
         ["work", *RIVALS],
         ([work, *_cells(times)] for work, times in results.items()),
     )
+    table("Bytes for an Atari step", list(sizes), [[f"{size:,.0f}" for size in sizes.values()]])
     table(
         "Against the limit",
         ["work", COPY, f"{OURS} / copy"],
@@ -80,7 +85,7 @@ def main() -> None:
             if COPY in times
         ),
     )
-    chart.draw(results, [name for name in RIVALS if name != ROWS])
+    chart.draw(results, {name: size for name, size in sizes.items() if name != ROWS})
 
 
 if __name__ == "__main__":

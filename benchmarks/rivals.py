@@ -3,6 +3,7 @@
 A peer gets its values in the form that it takes them, so that no conversion is timed.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import cpprb
 import gymnasium
 import numpy as np
+import psutil
 import torch
 import torchrl.data
 from stable_baselines3.common import buffers as sb3
@@ -18,7 +20,7 @@ from tensordict import TensorDict
 import replay
 from benchmarks.harness import dopamine
 
-OURS, ROWS = "ReplayBuffer", "OutOfGraphReplayBuffer"
+OURS, COMPRESSED, ROWS = "ReplayBuffer", "compressed", "OutOfGraphReplayBuffer"
 ALPHA, BETA = 0.6, 0.5
 _BLOCK = 2000
 
@@ -53,6 +55,7 @@ class Rival(NamedTuple):
     add: Callable[[], Any]
     sample: Callable[[int], Any]
     sample_and_update: Callable[[np.ndarray], Any]
+    nbytes: int
 
 
 def _steps(columns: Iterable[np.ndarray]) -> Iterator[tuple[Any, ...]]:
@@ -91,11 +94,12 @@ def _filled(cls: Any, work: Work, **options: Any) -> tuple[Any, Callable[[], Any
     return buffer, _cycling(buffer.add, _steps(column[:_BLOCK] for column in work[:4]))
 
 
-def plain(work: Work) -> Rival:
+def plain(work: Work, storage: str = "memory") -> Rival:
     """Its `add` takes what the peers' does: whole transitions, and for Atari whole stacks."""
     observations, actions = work[:2]
     count = len(actions)
     options: dict[str, Any] = {"stack_size": work.stack, "update_horizon": work.horizon}
+    options["storage"] = storage
     if work.priorities is not None:
         options |= {"prioritized": True, "alpha": ALPHA}
     buffer = adding = replay.ReplayBuffer(observations[0], actions[0], count, **options)
@@ -112,6 +116,7 @@ def plain(work: Work) -> Rival:
         _cycling(adding.add, steps),
         buffer.sample,
         lambda new: buffer.update_priorities(buffer.sample(len(new))["keys"], new),
+        buffer.nbytes,
     )
 
 
@@ -125,6 +130,7 @@ def ours(work: Work) -> Rival:
         add,
         buffer.sample,
         lambda new: buffer.update_priorities(buffer.sample(len(new))["keys"], new),
+        buffer.nbytes,
     )
 
 
@@ -139,7 +145,8 @@ def dopamines(work: Work) -> Rival:
         for parents, children in zip(levels[-2::-1], levels[::-1], strict=False):
             parents[:] = children[::2] + children[1::2]
     sample = buffer.sample_transition_batch
-    return Rival(add, sample, lambda new: buffer.set_priority(sample(len(new))[7], new))
+    nbytes = sum(column.nbytes for column in buffer._store.values())
+    return Rival(add, sample, lambda new: buffer.set_priority(sample(len(new))[7], new), nbytes)
 
 
 def cpprbs(work: Work) -> Rival:
@@ -155,6 +162,7 @@ def cpprbs(work: Work) -> Rival:
     options: dict[str, Any] = {"next_of": "obs", "stack_compress": "obs"} if stacked else {}
     if not stacked:
         fields["next_obs"] = dict(fields["obs"])
+    before = psutil.Process().memory_info().rss  # It does not tell its size.
     if work.priorities is None:
         buffer = cpprb.ReplayBuffer(len(work.actions), fields, **options)
     else:
@@ -168,6 +176,8 @@ def cpprbs(work: Work) -> Rival:
 
     for block in work.blocks():
         buffer.add(**named(block, 1))
+    del block
+    nbytes = psutil.Process().memory_info().rss - before
     if work.priorities is not None:
         buffer.update_priorities(np.arange(len(work.actions)), work.priorities)
     source = itertools.cycle([named(step, 0) for step in work.first_steps()])
@@ -175,6 +185,7 @@ def cpprbs(work: Work) -> Rival:
         lambda: buffer.add(**next(source)),
         buffer.sample,
         lambda new: buffer.update_priorities(buffer.sample(len(new), BETA)["indexes"], new),
+        nbytes,
     )
 
 
@@ -201,7 +212,7 @@ def sb3s(work: Work) -> Rival:
     buffer.full = True
     steps = ([np.array([value]) for value in step] for step in work.first_steps())
     add = _cycling(buffer.add, ((s, after, a, r, done, [{}]) for s, a, r, done, after in steps))
-    return Rival(add, buffer.sample, NotImplemented)
+    return Rival(add, buffer.sample, NotImplemented, sum(each.nbytes for each in targets))
 
 
 def torchrls(work: Work) -> Rival:
@@ -228,11 +239,12 @@ def torchrls(work: Work) -> Rival:
         buffer.update_priority(info["index"], torch.from_numpy(new))
 
     steps = ((step,) for step in named(next(work.blocks())).unbind(0))
-    return Rival(_cycling(buffer.add, steps), buffer.sample, sample_and_update)
+    return Rival(_cycling(buffer.add, steps), buffer.sample, sample_and_update, storage[:].bytes())
 
 
 RIVALS = {
     OURS: plain,
+    COMPRESSED: functools.partial(plain, storage="compressed"),
     ROWS: ours,
     "Dopamine": dopamines,
     "cpprb": cpprbs,
