@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from replay.buffer import vector_envs
+from replay.buffer.adding import Adding
 from replay.buffer.hindsight import Hindsight
-from replay.buffer.replay_buffer import ReplayBuffer
 from replay.compat import adding
 from replay.compat.base import DopamineBuffer
 from replay.util import nest
@@ -166,7 +166,7 @@ class RecordVectorReplay(gymnasium.vector.VectorWrapper):
 
 
 class _TransitionSink:
-    """A `ReplayBuffer`, or a wrapper of one, behind the calls that the recorders make."""
+    """A `ReplayBuffer`, its wrapper or its writer, behind the calls that the recorders make."""
 
     def __init__(self, buffer: Any) -> None:
         self._buffer = buffer
@@ -208,9 +208,7 @@ class _RowSink:
 
 def _sink_for(buffer: Any) -> _TransitionSink | _RowSink:
     inner = getattr(buffer, "memory", buffer)  # A wrapper's.
-    takes_transitions = isinstance(
-        inner.buffer if isinstance(inner, Hindsight) else inner, ReplayBuffer
-    )
+    takes_transitions = isinstance(inner.buffer if isinstance(inner, Hindsight) else inner, Adding)
     return _TransitionSink(buffer) if takes_transitions else _RowSink(buffer)
 
 

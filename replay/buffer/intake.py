@@ -29,10 +29,10 @@ class Intake:
         self._nests = {"observation": observation, "next_observation": observation} | schema.specs
         now = [leaf.given for leaf in schema.leaves]
         after = [field._replace(name=f"next_{field.name}") for field in now]
-        self._fields = [*now, *after, *schema.values, _TERMINATED, _TRUNCATED]
+        self.fields = [*now, *after, *schema.values, _TERMINATED, _TRUNCATED]
         actions = nest.with_paths(schema.specs["action"])
         self._choices = {dotted("action", path): spec.choices for path, spec in actions}
-        self._checks = [checker(field, **self._limits(field)) for field in self._fields]
+        self._checks = [checker(field, **self._limits(field)) for field in self.fields]
 
     def one(self, given: tuple[Any, ...], extras: Mapping[str, Any], priority: Any) -> list[Any]:
         """One transition."""
@@ -66,7 +66,7 @@ class Intake:
         values.append(for_each("truncated", truncated, count))
         transitions = [
             convert(field, value, (count,), **self._limits(field))
-            for field, value in zip(self._fields, values, strict=True)
+            for field, value in zip(self.fields, values, strict=True)
         ]
         if self._priorities is None and priority is None:
             return [*transitions, np.zeros(count)]

@@ -7,8 +7,11 @@ from typing import Any, Self
 import numpy as np
 
 from replay.buffer import description, persistence, spaces
+from replay.buffer.adding import Adding
 from replay.buffer.assembly import engine_for
+from replay.buffer.drain import Drain
 from replay.buffer.intake import Intake
+from replay.buffer.process_writer import ProcessWriter
 from replay.buffer.reading import Reader
 from replay.buffer.requests import Readable, Request
 from replay.buffer.schema import Schema, Spec, Stacking
@@ -35,7 +38,7 @@ _TAKEN_NAMES = frozenset(
 )
 
 
-class ReplayBuffer(Source, Readable, Picklable):
+class ReplayBuffer(Adding, Source, Readable, Picklable):
     """Stores each observation once, and builds stacks and n-step returns when sampled.
 
     Args:
@@ -59,9 +62,11 @@ class ReplayBuffer(Source, Readable, Picklable):
     """
 
     _reader: Reader
+    _writer: TransitionWriter
     _saves_staged = True
     _OWN = frozenset(
         {"_schema", "_engine", "_areas", "_reader", "_updates", "_batch_size", "_intake", "_writer"}
+        | {"_streams", "_drain"}
     )
 
     def __init__(
@@ -136,6 +141,8 @@ class ReplayBuffer(Source, Readable, Picklable):
     def _hold(self, schema: Schema, engine: Engine, batch_size: int, beta: float) -> None:
         self._schema = schema
         self._engine = engine
+        self._streams = engine.ring
+        self._drain: Drain | None = None  # Made with the first writer.
         self._randomness = engine.randomness
         self._areas = Areas()
         self._reader = Reader(engine, schema)
@@ -188,70 +195,28 @@ class ReplayBuffer(Source, Readable, Picklable):
         """The default size of a batch."""
         return self._batch_size
 
-    # Adding.
+    # Adding from other processes. `Adding` has the ways to add from this one.
 
-    def add(
-        self,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        next_observation: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        stream: int = 0,
-        priority: Any = None,
-        **extras: Any,
-    ) -> None:
-        """Stores one step. Without a `priority`, a prioritized buffer gives it the largest so far.
+    def writer(
+        self, stream: Any = 0, *, queue_size: int | None = None, timeout: float | None = 60.0
+    ) -> ProcessWriter:
+        """A handle with which a `multiprocessing` child adds to a stream, or to a list of them.
 
-        If `observation` is not the stream's last `next_observation`, the open episode ends there
-        as at a time limit, and this step starts a new one.
+        It replaces any earlier writer of those streams.
+
+        Args:
+            queue_size: The steps that may wait to be stored. By default, those that fit in 16 MB.
+            timeout: Seconds that an add waits for room before it raises. None is for ever.
         """
-        if stream or type(stream) is not int:
-            stream = self._engine.ring.check_stream(stream)
-        given = observation, next_observation, action, reward, terminated, truncated
-        self._writer.add(stream, self._intake.one(given, extras, priority))
-
-    def add_batch(
-        self,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        next_observation: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        streams: Any = None,
-        priority: Any = None,
-        **extras: Any,
-    ) -> None:
-        """Stores one step for each stream, or for each of `streams`. Values are `[N, ...]`."""
-        streams = self._engine.ring.check_streams(streams)
-        given = observation, next_observation, action, reward, terminated, truncated
-        self._writer.add_batch(streams, self._intake.many(given, extras, priority, len(streams)))
-
-    def extend(
-        self,
-        observation: Any,
-        action: Any,
-        reward: Any,
-        next_observation: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        stream: int = 0,
-        priority: Any = None,
-        **extras: Any,
-    ) -> None:
-        """Stores consecutive steps of one stream, as `add` would. Values are `[T, ...]`."""
-        stream = self._engine.ring.check_stream(stream)
-        given = observation, next_observation, action, reward, terminated, truncated
-        self._writer.extend(stream, self._intake.many(given, extras, priority, None))
-
-    def end_episode(self, *, stream: int = 0) -> None:
-        """Ends a stream's open episode as a time limit would, such as before a reset."""
-        self._engine.cut(self._engine.ring.check_stream(stream))
+        if type(self).add is not Adding.add:
+            warnings.warn("A writer's steps do not go through an overridden add.", stacklevel=2)
+        streams = self._streams.check_streams(
+            stream if np.ndim(stream) else [self._streams.check_stream(stream)]
+        )
+        with self._engine.lock:
+            if self._drain is None or not self._drain.is_open:
+                self._drain = Drain(self, self._engine, self._schema, self._writer)
+        return self._drain.new_writer(streams.tolist(), queue_size, timeout)
 
     # Sampling.
 
@@ -376,7 +341,9 @@ class ReplayBuffer(Source, Readable, Picklable):
         persistence.load(self, saved, self._settings(), True, keep, self._recall_latest)
 
     def close(self) -> None:
-        """Deletes the files of disk storage, and frees the arrays that are kept for reuse."""
+        """Shuts out the writers, deletes the files of disk storage, and frees spare arrays."""
+        if self._drain is not None:
+            self._drain.close()
         self._engine.close()
 
     def __enter__(self) -> Self:

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from replay.core.jit import inlined
+from replay.core.jit import inlined, kernel
 
 LINE = 64  # Bytes in a cache line.
 VECTOR = 32  # Bytes in a vector register.
@@ -66,6 +66,17 @@ def clear_bytes(context: Any, target: Any, size: Any) -> Any:
 def is_zero(address: int, size: int) -> bool:
     """Whether so many bytes, at least one, are zero: the first is, and each equals the next."""
     return pointer(address, np.uint8)[0] == 0 and memcmp(address, address + 1, size - 1) == 0
+
+
+@intrinsic
+def _fence(context: Any) -> Any:
+    return types.void(), lambda context, builder, signature, arguments: builder.fence("seq_cst")
+
+
+@kernel
+def fence() -> None:
+    """Makes other cores see this thread's earlier reads and writes before its later ones."""
+    _fence()
 
 
 @intrinsic

@@ -11,6 +11,7 @@ from replay.core.sum_tree import Tree, set_leaf, set_leaves, sum_below
 from replay.util.checks import not_negative
 from replay.util.interrupts import see_through
 
+LARGEST_SO_FAR = -1.0  # In place of a new row's priority, until the row is stored.
 _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
 _ALL_LEVELS = 64
 # The summary: alpha, the largest priority so far, a mass that no positive one is below, how many
@@ -95,6 +96,11 @@ class Priorities:
             )
         return array
 
+    def resolve(self, values: np.ndarray) -> np.ndarray:
+        """The priorities that `PriorityChecks` gave for some rows, as they are to be stored now."""
+        largest = np.maximum.accumulate(np.maximum(values, self.largest_seen))
+        return np.where(values == LARGEST_SO_FAR, largest, values)
+
     def set(self, slot: int, value: float) -> None:
         """Sets one checked priority."""
         _set_one(*self.arrays, slot, value)
@@ -116,6 +122,21 @@ class Priorities:
     def rebuild(self) -> None:
         """Works out all else from `raw`."""
         _rebuild(*self.arrays)
+
+
+class PriorityChecks(Priorities):
+    """Checks priorities for a buffer in another process, which alone knows the largest so far."""
+
+    def __init__(self, alpha: float) -> None:
+        super().__init__(1, alpha)
+
+    def check_or_largest(self, value: Any) -> float:
+        return LARGEST_SO_FAR if _means_largest(value) else self.check(value)
+
+    def check_each(self, values: Any, count: int) -> np.ndarray:
+        if _means_largest(values):
+            return np.full(count, LARGEST_SO_FAR)
+        return super().check_each(values, count)
 
 
 def _means_largest(value: Any) -> bool:

@@ -24,22 +24,11 @@ class Span(NamedTuple):
     length: int
 
 
-class Ring:
-    """Columns of `capacity` rows, shared out evenly among the streams."""
+class StreamNumbers:
+    """The streams that a caller may name: 0 up to `num_streams`."""
 
-    def __init__(
-        self, fields: Sequence[Field], columns: dict[str, Column], capacity: int, num_streams: int
-    ) -> None:
-        self.fields = {field.name: field for field in fields}
-        self.columns = columns
-        self.capacity = capacity
+    def __init__(self, num_streams: int) -> None:
         self.num_streams = num_streams
-        self.stream_capacity = capacity // num_streams
-        self.index_dtype = np.dtype(np.int32 if capacity < 2**31 else np.int64)
-        self.counts = np.zeros(num_streams, np.int64)
-        # A key is (position + offset) * num_streams + stream. Offsets keep keys unique when
-        # moving to a larger ring makes positions start again.
-        self.key_offsets = np.zeros(num_streams, np.int64)
 
     def check_stream(self, stream: Any) -> int:
         """A caller's `stream` as an int, or an error."""
@@ -60,6 +49,24 @@ class Ring:
                 f"streams must list different numbers in [0, {self.num_streams}), got {streams}."
             )
         return array.astype(np.int64)
+
+
+class Ring(StreamNumbers):
+    """Columns of `capacity` rows, shared out evenly among the streams."""
+
+    def __init__(
+        self, fields: Sequence[Field], columns: dict[str, Column], capacity: int, num_streams: int
+    ) -> None:
+        super().__init__(num_streams)
+        self.fields = {field.name: field for field in fields}
+        self.columns = columns
+        self.capacity = capacity
+        self.stream_capacity = capacity // num_streams
+        self.index_dtype = np.dtype(np.int32 if capacity < 2**31 else np.int64)
+        self.counts = np.zeros(num_streams, np.int64)
+        # A key is (position + offset) * num_streams + stream. Offsets keep keys unique when
+        # moving to a larger ring makes positions start again.
+        self.key_offsets = np.zeros(num_streams, np.int64)
 
     def held(self) -> np.ndarray:
         """How many rows each stream holds."""

@@ -101,6 +101,10 @@ class TransitionWriter:
                 steps = self._filled(stream, transitions, block, count)
                 self._store(steps, count, count * steps.most_rows)
 
+    def cut(self, stream: int) -> None:
+        """Ends a stream's open episode as a time limit would."""
+        self._engine.cut(stream)
+
     def _filled(
         self, streams: Any, transitions: Sequence[np.ndarray], block: slice, count: int
     ) -> "_Steps":
@@ -127,6 +131,24 @@ class TransitionWriter:
         for encode in steps.values.encoders:
             encode(count)
         steps.commit(count)
+
+
+class SlideCheck:
+    """Refuses a part's stacks as a `TransitionWriter` would, for a caller that has no engine."""
+
+    def __init__(self, part: Part) -> None:
+        self._field = part.field
+        self._mask = _shared_bytes(part)
+        line = np.zeros(_WIDTH + 1, np.int64)
+        line[_MASK:] = address_of(self._mask), part.field.nbytes, part.depth, part.width
+        self._slides = prepared(_slides, line, later=(0, 0))
+
+    def __call__(self, now: Any, after: Any) -> None:
+        """Raises unless `after` is `now`, moved on by one frame. Both have the part's shape."""
+        now = np.ascontiguousarray(now, self._field.dtype)
+        after = np.ascontiguousarray(after, self._field.dtype)
+        if not self._slides(address_of(now), address_of(after)):
+            raise NotSlidingError(self._field.name)
 
 
 class _Steps:

@@ -29,7 +29,7 @@ from replay.distributed.limiter import RateLimiter
 from replay.distributed.priorities import Prioritizing
 from replay.distributed.writer import Writer
 from replay.util import forks
-from replay.util.checks import not_negative, optional_whole_number, whole_number
+from replay.util.checks import not_negative, optional_seconds, optional_whole_number, whole_number
 from replay.util.folders import Location
 
 _BLOCK_SIZE = 64
@@ -133,7 +133,7 @@ class ShardedReplayBuffer(Prioritizing, Source):
                 f"{writers} writers has {stream_capacity} rows."
             )
         self._retention = given["checkpoint_duration"], given["keep_every"]
-        self._timeout = None if timeout is None else not_negative("timeout", timeout)
+        self._timeout = optional_seconds("timeout", timeout)
         self._max_staleness = not_negative("max_staleness", max_staleness)
         self._batch_size = given["batch_size"]
         self._areas = Areas()
@@ -160,7 +160,7 @@ class ShardedReplayBuffer(Prioritizing, Source):
         self, stream: int, block_size: int = _BLOCK_SIZE, timeout: float | None = 60.0
     ) -> Writer:
         """A writer for one stream, which sends `block_size` rows at a time."""
-        timeout = None if timeout is None else not_negative("timeout", timeout)
+        timeout = optional_seconds("timeout", timeout)
         return self._new_writer(stream, whole_number("block_size", block_size), timeout, True)
 
     def add(self, *args: Any, stream: int = 0, **options: Any) -> None:

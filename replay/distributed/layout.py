@@ -11,7 +11,7 @@ from replay.circular_replay_buffer import OutOfGraphReplayBuffer
 from replay.compat import arguments
 from replay.compat.elements import RowSchema
 from replay.compat.intake import RowIntake
-from replay.core.priorities import Priorities
+from replay.core.priorities import PriorityChecks
 from replay.prioritized_replay_buffer import OutOfGraphPrioritizedReplayBuffer
 
 _ROW_BITS = 43  # The other 20 bits of a key count the times that its shard was restored.
@@ -77,9 +77,9 @@ class ShardMap:
         stacking = Stacking(given["stack_size"], given["channels_first"])
         return RowSchema(arguments.storage_signature(given.__getitem__), stacking)
 
-    def priority_checks(self) -> Priorities | None:
+    def priority_checks(self) -> PriorityChecks | None:
         """Knows which priorities the shards would take."""
-        return Priorities(1, self.options.get("alpha", 1.0)) if self.prioritized else None
+        return PriorityChecks(self.options.get("alpha", 1.0)) if self.prioritized else None
 
     def intake(self) -> RowIntake:
         """Checks a row as the shards' own `add` would."""

@@ -9,7 +9,6 @@ from replay.core.engine import Engine
 from replay.core.episodes import STEP
 
 CUT = 0  # In place of a row's flags: the episode ends here, and its final observation is lost.
-LARGEST = -1.0  # In place of a priority: the largest so far.
 _RETIRED_KEPT = 1024
 
 
@@ -66,8 +65,7 @@ class Streams:
             self._headless[stream] = []
         priorities = block.priorities
         if engine.priorities is not None:
-            largest = max(engine.priorities.largest_seen, priorities.max())
-            priorities = np.where(priorities == LARGEST, largest, priorities)
+            priorities = engine.priorities.resolve(priorities)
         columns = [_as_rows(column) for column in block.columns]
         for flags, priority, *values in zip(
             block.flags.tolist(), priorities.tolist(), *columns, strict=True

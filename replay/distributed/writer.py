@@ -12,7 +12,7 @@ import numpy as np
 from replay.core.episodes import FINAL, STEP
 from replay.distributed.cluster import import_ray, require_process, result_of
 from replay.distributed.layout import ShardMap
-from replay.distributed.streams import CUT, LARGEST, Block
+from replay.distributed.streams import CUT, Block
 from replay.util.interrupts import see_through
 
 _LONGEST_WAIT = 60.0  # In the shard, so that the call of a dead writer does not stay for ever.
@@ -44,7 +44,6 @@ class Writer:
         self._place = layout.place_of(number)
         self._timeout = timeout
         self._intake = layout.intake()
-        self._prioritized = layout.prioritized
         self._name = secrets.randbits(62) + 1
         self._process = os.getpid()
         # The block that is being filled, and how many rows it has. Counting a row commits it.
@@ -73,8 +72,6 @@ class Writer:
         if priority is not None:
             given = self._intake.with_priority(given, priority)
         values, flags, priority = self._intake.row(given, episode_end)
-        if self._prioritized and isinstance(given[-1], str):
-            priority = LARGEST
         self._append(values, flags, 0.0 if flags == FINAL else priority)
 
     def end_episode(self, final_observation: Any) -> None:

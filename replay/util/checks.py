@@ -43,6 +43,11 @@ def not_negative(name: str, value: Any, maximum: float = math.inf) -> float:
     return float(number)
 
 
+def optional_seconds(name: str, value: Any) -> float | None:
+    """A time to wait, or None for no limit."""
+    return None if value is None else not_negative(name, value)
+
+
 def plain(value: Any) -> Any:
     """The Python value in a numpy scalar, or in an array or tensor of one element; else `value`."""
     if isinstance(value, type) or not hasattr(value, "__array__"):

@@ -1,0 +1,133 @@
+"""A queue of records in shared memory, which one process fills and the buffer's process empties.
+
+Each side writes one counter, after the records that it speaks of. So neither waits for a lock that
+the other holds, and a process that dies at any moment leaves the queue whole.
+
+The memory is a file without a name. The system frees it with the last process that has it open,
+however that one ends.
+"""
+
+import mmap
+import os
+import select
+import tempfile
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from replay.core.memory import LINE, fence
+
+# The header: the two counters, each on a cache line of its own, and why the queue was shut.
+_PUT = 0
+_TAKEN = LINE // 8
+_REASON = slice(2 * LINE, 16 * LINE)
+_HEADER_BYTES = _REASON.stop
+
+
+class SharedQueue:
+    """`size` records of a structured dtype, in a ring. It owns the two descriptors.
+
+    Args:
+        memory: The descriptor of the file.
+        lifeline: That of a pipe's reading end. Only the buffer's process has the writing end, so
+            the pipe ends when that process shuts the queue or dies.
+    """
+
+    def __init__(self, dtype: np.dtype, size: int, memory: int, lifeline: int) -> None:
+        self.size = size
+        self._memory = memory
+        self._lifeline = lifeline
+        for descriptor in memory, lifeline:
+            weakref.finalize(self, os.close, descriptor).atexit = False
+        self._map = mmap.mmap(memory, _HEADER_BYTES + size * dtype.itemsize)
+        self._counters = memoryview(self._map)[: _REASON.start].cast("q")
+        self.records = np.frombuffer(self._map, dtype, size, _HEADER_BYTES)
+
+    @classmethod
+    def create(cls, dtype: np.dtype, size: int) -> tuple["SharedQueue", Any]:
+        """An empty queue, and its lifeline's writing end as a file."""
+        if os.name != "posix":
+            raise NotImplementedError("Writers in other processes need Linux or macOS.")
+        with _nameless_file() as file:
+            file.truncate(_HEADER_BYTES + size * dtype.itemsize)
+            reading, writing = os.pipe()
+            held = open(writing, "wb", buffering=0)  # noqa: SIM115 (the caller's to close)
+            return cls(dtype, size, os.dup(file.fileno()), reading), held
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        descriptors = map(reduction.DupFd, (self._memory, self._lifeline))
+        return _attach, (self.records.dtype, self.size, *descriptors)
+
+    @property
+    def put(self) -> int:
+        """How many records have ever been put in."""
+        return self._counters[_PUT]
+
+    @property
+    def taken(self) -> int:
+        """How many have been taken out."""
+        return self._counters[_TAKEN]
+
+    # The filling side.
+
+    def claim(self) -> bool:
+        """Makes this process the one that fills the queue. False if another one is.
+
+        The system holds the claim, and ends it with the process. A forked child does not get it.
+        """
+        try:
+            os.lockf(self._memory, os.F_TLOCK, 0)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def release(self) -> None:
+        """Ends this process's claim."""
+        os.lockf(self._memory, os.F_ULOCK, 0)
+
+    def publish(self, count: int) -> None:
+        """Hands over the `count` records that follow those that were put before."""
+        fence()
+        self._counters[_PUT] += count
+
+    def is_shut(self, seconds: float = 0) -> bool:
+        """Whether nothing will be taken any more. It waits up to so long for that."""
+        watch = select.poll()
+        watch.register(self._lifeline, select.POLLIN)
+        return bool(watch.poll(seconds * 1000))
+
+    @property
+    def reason(self) -> str:
+        """Why the queue was shut. It is empty if the buffer's process had no time to say."""
+        return self._map[_REASON].rstrip(b"\0").decode(errors="ignore")
+
+    @reason.setter
+    def reason(self, text: str) -> None:
+        room = _REASON.stop - _REASON.start
+        self._map[_REASON] = text.encode(errors="replace")[:room].ljust(room, b"\0")
+
+    # The emptying side.
+
+    def oldest(self, most: int) -> np.ndarray:
+        """A view of up to `most` waiting records. It stops at the ring's end."""
+        count = min(most, self.put - self.taken)
+        fence()
+        first = self.taken % self.size
+        return self.records[first : first + count]
+
+    def discard(self, count: int) -> None:
+        """Gives the room of the oldest records back."""
+        fence()
+        self._counters[_TAKEN] += count
+
+
+def _nameless_file() -> Any:
+    if hasattr(os, "memfd_create"):  # Unlike /dev/shm, it is not limited to 64 MB in a container.
+        return open(os.memfd_create("replay-queue"), "r+b", buffering=0)
+    return tempfile.TemporaryFile()
+
+
+def _attach(dtype: np.dtype, size: int, memory: Any, lifeline: Any) -> SharedQueue:
+    return SharedQueue(dtype, size, memory.detach(), lifeline.detach())
