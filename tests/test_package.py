@@ -142,7 +142,7 @@ def test_the_lower_packages_need_no_framework_and_only_the_distributed_ones_need
         names = {name for source, name in packages if source.startswith(f"replay.{package}.")}
         return names - sys.stdlib_module_names - {"numpy", "replay"}
 
-    assert needs("core") == {"llvmlite", "numba", "psutil"}
+    assert needs("core") == {"cramjam", "llvmlite", "numba", "psutil"}
     assert needs("checkpoint") == {"isal"}
     assert needs("buffer") == {"gymnasium"}
     assert {source.split(".")[1] for source, name in packages if name == "ray"} == {"distributed"}
