@@ -1,18 +1,48 @@
-"""Packaging for staged-replay: one pure-Python wheel."""
+"""Packaging for staged-replay: one pure-Python wheel. packaging/lite reads its settings too."""
 
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+COMMON = {
+    "version": "0.1.0",
+    "long_description_content_type": "text/markdown",
+    "python_requires": ">=3.11",
+    "classifiers": [
+        "Intended Audience :: Science/Research",
+        "Programming Language :: Python :: 3.11",
+        "Programming Language :: Python :: 3.12",
+        "Programming Language :: Python :: 3.13",
+        "Topic :: Scientific/Engineering :: Artificial Intelligence",
+        "Typing :: Typed",
+    ],
+}
+REPLAY_REQUIRES = [
+    "cramjam>=2.9",
+    "gin-config>=0.5",
+    "gymnasium>=1.1",
+    "isal>=1.7",
+    "numba>=0.61",
+    "numpy>=2.1",
+    "psutil>=5.9",
+]
+AGENTS_REQUIRES = [
+    "absl-py>=2.1",
+    "keras>=3.6",
+    "tensorboard>=2.19",
+    "tensorflow>=2.19",
+    "tqdm>=4.66",
+]
+
 OPENCV = "opencv-python-headless>=4.10.0.84"  # The first that is built for numpy 2.
-EXTRAS = {
+REPLAY_EXTRAS = {
     "atari": ["ale-py>=0.10.1", OPENCV],
     "offline": ["h5py>=3.11", "minari[hdf5]>=0.5.4", "pillow>=10"],
-    "plot": ["matplotlib>=3.8.4", OPENCV, "pillow>=10", "pygame-ce>=2.5"],
     # Local start-up is kept on loopback through Ray's internals: reread them before raising this.
     "ray": ["ray>=2.61,<2.62"],
     "remote": ["fsspec>=2024.3"],
 }
+EXTRAS = REPLAY_EXTRAS | {"plot": ["matplotlib>=3.8.4", OPENCV, "pillow>=10", "pygame-ce>=2.5"]}
 FEATURES = [requirement for extra in EXTRAS.values() for requirement in extra]
 # CUDA's libraries take several GB, so neither dev nor bench includes them.
 EXTRAS["gpu"] = ["tensorflow[and-cuda]>=2.19"]
@@ -47,45 +77,23 @@ EXTRAS["bench"] = [
     "vizdoom>=1.2.4",
 ]
 
-setup(
-    name="staged-replay",
-    version="0.1.0",
-    description="Fast, exact experience replay for reinforcement learning",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
-    long_description_content_type="text/markdown",
-    python_requires=">=3.11",
-    packages=[
-        *find_packages(include=["replay", "replay.*", "agents", "agents.*"]),
-        "agents.gin_configs",
-    ],
-    package_dir={"agents.gin_configs": "gin_configs"},
-    package_data={
-        "replay": ["py.typed"],
-        "agents": ["py.typed"],
-        "agents.gin_configs": ["*.gin"],
-    },
-    install_requires=[
-        "absl-py>=2.1",
-        "cramjam>=2.9",
-        "gin-config>=0.5",
-        "gymnasium>=1.1",
-        "isal>=1.7",
-        "keras>=3.6",
-        "numba>=0.61",
-        "numpy>=2.1",
-        "psutil>=5.9",
-        "tensorboard>=2.19",
-        "tensorflow>=2.19",
-        "tqdm>=4.66",
-    ],
-    extras_require=EXTRAS,
-    entry_points={"console_scripts": ["replay = agents.cli:main"]},
-    classifiers=[
-        "Intended Audience :: Science/Research",
-        "Programming Language :: Python :: 3.11",
-        "Programming Language :: Python :: 3.12",
-        "Programming Language :: Python :: 3.13",
-        "Topic :: Scientific/Engineering :: Artificial Intelligence",
-        "Typing :: Typed",
-    ],
-)
+if __name__ == "__main__":
+    setup(
+        name="staged-replay",
+        description="Fast, exact experience replay for reinforcement learning",
+        long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+        packages=[
+            *find_packages(include=["replay", "replay.*", "agents", "agents.*"]),
+            "agents.gin_configs",
+        ],
+        package_dir={"agents.gin_configs": "gin_configs"},
+        package_data={
+            "replay": ["py.typed"],
+            "agents": ["py.typed"],
+            "agents.gin_configs": ["*.gin"],
+        },
+        install_requires=REPLAY_REQUIRES + AGENTS_REQUIRES,
+        extras_require=EXTRAS,
+        entry_points={"console_scripts": ["replay = agents.cli:main"]},
+        **COMMON,
+    )

@@ -1,6 +1,7 @@
-"""The wheel, and what the package needs at import."""
+"""The two wheels, and what the package needs at import."""
 
 import ast
+import email
 import graphlib
 import importlib.util
 import re
@@ -22,16 +23,42 @@ print(buffer.sample()["state"].sum())
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def source(tmp_path_factory):
     source = tmp_path_factory.mktemp("source")
-    for name in ("replay", "agents", "gin_configs"):
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    built = shutil.ignore_patterns("__pycache__", "build", "dist", "*.egg-info")
+    for name in ("replay", "agents", "gin_configs", "packaging"):
+        shutil.copytree(ROOT / name, source / name, ignore=built)
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
-    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", source]
+    return source
+
+
+def build(project, output, *options):
+    command = [sys.executable, "-m", "build", "--no-isolation", "-o", output, *options, project]
     subprocess.run(command, check=True, capture_output=True)
-    (path,) = (source / "dist").iterdir()
+    (path,) = output.glob("*.whl")
     return path
+
+
+@pytest.fixture(scope="module")
+def wheel(source):
+    return build(source, source / "full", "--wheel")
+
+
+@pytest.fixture(scope="module")
+def lite_wheel(source):
+    """Built in place, as pip does from a path or a git URL."""
+    return build(source / "packaging" / "lite", source / "lite", "--wheel")
+
+
+def files_of(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def metadata_of(wheel):
+    (text,) = (data for name, data in files_of(wheel).items() if name.endswith("/METADATA"))
+    return email.message_from_bytes(text)
 
 
 def test_the_wheel_is_pure_typed_and_holds_the_gin_files(wheel):
@@ -61,11 +88,60 @@ def test_a_second_process_compiles_nothing():
     assert "data saved" not in log
 
 
-def test_the_numpy_side_works_where_tensorflow_is_not_installed(tmp_path):
-    code = "import sys; sys.modules['tensorflow'] = sys.modules['keras'] = None" + USE
-    code += "import replay.keyed, replay.recording\n"
-    code += "buffer.save(sys.argv[1], 0); buffer.load(sys.argv[1], 0)"
-    assert run_python(code, tmp_path) == "448\n"
+def test_the_lite_wheel_is_the_full_ones_replay_package_with_fewer_requirements(wheel, lite_wheel):
+    files = {name: data for name, data in files_of(lite_wheel).items() if "dist-info" not in name}
+    assert files == {n: data for n, data in files_of(wheel).items() if n.startswith("replay/")}
+    assert not any(name.endswith("entry_points.txt") for name in files_of(lite_wheel))
+    full, lite = metadata_of(wheel), metadata_of(lite_wheel)
+    assert (lite["Name"], lite["Version"]) == ("staged-replay-lite", full["Version"])
+    assert set(lite.get_all("Requires-Dist")) < set(full.get_all("Requires-Dist"))
+    for heavy in "tensorflow", "keras", "tensorboard":
+        assert any(
+            re.fullmatch(f"{heavy}>=[0-9.]+", each) for each in full.get_all("Requires-Dist")
+        )
+        assert heavy not in " ".join(lite.get_all("Requires-Dist"))
+
+
+@pytest.mark.slow
+def test_the_lite_sdist_gives_the_same_wheel(source, lite_wheel, tmp_path):
+    assert files_of(build(source / "packaging" / "lite", tmp_path)) == files_of(lite_wheel)
+
+
+WITHOUT_THE_REST = """
+import importlib, pkgutil, sys
+sys.modules.update(dict.fromkeys(
+    "agents absl keras tensorboard tensorflow tqdm cv2 h5py minari fsspec ray torch".split()
+))
+"""
+ASK_FOR_THE_REST = """
+buffer.save(sys.argv[1], 0)
+buffer.load(sys.argv[1], 0)
+for module in pkgutil.walk_packages(replay.__path__, "replay."):
+    if not module.name.startswith("replay.sb3"):
+        importlib.import_module(module.name)
+for call in (
+    lambda: replay.WrappedReplayBuffer((64,), 2),
+    lambda: replay.drivers.TensorSpec,
+    replay.distributed.connect,
+    lambda: replay.offline.formats.common.from_extra("h5py"),
+):
+    try:
+        call()
+    except ImportError as error:
+        print(error)
+"""
+
+
+def test_a_lite_install_works_and_says_what_to_add_for_the_rest(lite_wheel, tmp_path):
+    zipfile.ZipFile(lite_wheel).extractall(tmp_path)
+    # The clone has the same files, with their kernels compiled. The wheel gives the metadata.
+    code = WITHOUT_THE_REST + USE + ASK_FOR_THE_REST
+    printed = run_python(code, tmp_path, PYTHONPATH=str(tmp_path))
+    assert printed.startswith("448\n")
+    assert re.findall(r"pip install ([^ .\n]+)", printed) == [
+        *("tensorflow", "tensorflow"),
+        *("'staged-replay-lite[ray]'", "'staged-replay-lite[offline]'"),
+    ]
 
 
 def imports():

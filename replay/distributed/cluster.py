@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+from replay.util.checks import install_command
+
 _NO_CLUSTERS = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # Despite its name, it holds on Linux too.
 LOCAL_CONFIG = {
     "worker_niceness": 0,  # By default shards yield to any other process, and the learner waits.
@@ -26,7 +28,7 @@ def import_ray() -> Any:
     try:
         import ray
     except ImportError as error:
-        raise ImportError("Sharded replay needs Ray: pip install 'staged-replay[ray]'") from error
+        raise ImportError(f"Sharded replay needs Ray: {install_command('ray')}") from error
     return ray
 
 
@@ -95,7 +97,7 @@ def loopback_only() -> Iterator[None]:
         except AttributeError as error:
             raise ImportError(
                 f"This release of Ray cannot be kept on loopback ({error}). Install the one that "
-                "'staged-replay[ray]' asks for, or start Ray yourself and give its address."
+                "the ray extra asks for, or start Ray yourself and give its address."
             ) from error
         yield
 

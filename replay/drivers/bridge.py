@@ -20,8 +20,9 @@ def tensorflow() -> Any:
         return tensors.tensorflow()
     except ImportError as error:
         raise ImportError(
-            "This part of replay.drivers needs TensorFlow. PyDriver, the Python environments and "
-            "policies, the metrics and ReplayObserver work without it."
+            "This part of replay.drivers needs TensorFlow. Add it with: pip install tensorflow. "
+            "PyDriver, the Python environments and policies, the metrics and ReplayObserver work "
+            "without it."
         ) from error.__cause__
 
 

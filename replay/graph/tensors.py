@@ -19,7 +19,8 @@ def tensorflow() -> Any:
         import tensorflow
     except ImportError as error:
         raise ImportError(
-            "The wrapped buffers need TensorFlow. Without it, use ReplayBuffer."
+            "Tensors and the wrapped buffers need TensorFlow: pip install tensorflow. "
+            "ReplayBuffer and StagingArea work without it."
         ) from error
     return tensorflow
 

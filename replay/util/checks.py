@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import importlib.metadata
 import math
 import numbers
 import operator
@@ -111,4 +112,10 @@ def from_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise ImportError(f"This needs {module}: pip install 'staged-replay[{extra}]'") from error
+        raise ImportError(f"This needs {module}: {install_command(extra)}") from error
+
+
+def install_command(extra: str) -> str:
+    """How to add an extra. Naming the full distribution to a lite one would bring TensorFlow."""
+    is_lite = any(importlib.metadata.distributions(name="staged-replay-lite"))
+    return f"pip install 'staged-replay{'-lite' if is_lite else ''}[{extra}]'"

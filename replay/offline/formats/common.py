@@ -3,7 +3,6 @@
 Most files give a row the reward that its action earned. A dataset gives it to the next row.
 """
 
-import importlib
 import itertools
 import math
 import warnings
@@ -18,7 +17,7 @@ from replay.offline import arrays
 from replay.offline.episode import Episode
 from replay.offline.shards import Suffixes
 from replay.offline.table import Table
-from replay.util import forks
+from replay.util import checks, forks
 
 _BYTES_AT_ONCE = 1 << 20  # So that a block is still in the cache when it is moved.
 _ROWS_WORTH_A_SLICE = 100
@@ -61,10 +60,7 @@ class Options(NamedTuple):
 
 
 def from_extra(module: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(f"This needs {module}: pip install 'staged-replay[offline]'") from error
+    return checks.from_extra(module, "offline")
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:
