@@ -18,6 +18,19 @@ Convert = Callable[[Any], Any]
 Jobs = collections.deque[Job | Deferred]
 
 
+class Converter:
+    """A `convert` that leaves its arrays as they are, and hears when a batch is taken."""
+
+    is_light = False  # Whether it takes too little time to be worth a thread.
+
+    def __call__(self, array: Any) -> Any:
+        """Converts one array, on any thread."""
+        raise NotImplementedError
+
+    def hand_over(self, batch: Any) -> None:
+        """Runs on the thread that takes a converted batch."""
+
+
 class _Staged(NamedTuple):
     arrays: Any  # What a checkpoint saves.
     converted: Any  # What the caller gets.
@@ -35,7 +48,7 @@ class StagingArea(Readable):
     Args:
         memory: A buffer of this package, or any object with the sampling methods that you call.
         depth: How many batches of each kind are kept ready.
-        convert: Applied to each array on the worker, such as `torch.from_dlpack`.
+        convert: Applied to each array on the worker, such as `replay.pytorch.ToDevice("cuda")`.
     """
 
     def __init__(
@@ -46,8 +59,9 @@ class StagingArea(Readable):
         self._convert = convert
         # The converters that leave their arrays alone, and those of them that take no time.
         is_dlpack = getattr(convert, "__name__", None) == "from_dlpack"
-        self._only_read = [convert] if is_dlpack else []
-        self._light = list(self._only_read)
+        is_light = isinstance(convert, Converter) and convert.is_light
+        self._only_read = [convert] if is_dlpack or isinstance(convert, Converter) else []
+        self._light = [convert] if is_dlpack or is_light else []
         self._pace = Pace()
         self._source = memory if isinstance(memory, Source) else None
         self._areas = Areas() if self._source is None else self._source._areas
@@ -66,7 +80,7 @@ class StagingArea(Readable):
 
     def epoch(self, batch_size: int | None = None) -> Iterator[dict[str, Any]]:
         """`memory.epoch`, with each batch gathered while the one before is in use."""
-        return self._ahead(self.memory._epoch_keys(batch_size))
+        return map(self._handed_over, self._ahead(self.memory._epoch_keys(batch_size)))
 
     def update(self, keys: Any, **values: Any) -> None:
         """`memory.update`. The batches that are staged stay as they are."""
@@ -104,7 +118,12 @@ class StagingArea(Readable):
 
     def _serve(self, request: Request) -> Any:
         default = None if self._source is None else self._source._batch_size
-        return self._take(request.checked(default), self._convert)
+        return self._handed_over(self._take(request.checked(default), self._convert))
+
+    def _handed_over(self, batch: Any) -> Any:
+        if isinstance(self._convert, Converter):
+            self._convert.hand_over(batch)
+        return batch
 
     def _take(self, request: Request, convert: Convert | None) -> Any:
         """The next batch. `convert` is for this one and for those that are staged after it."""
