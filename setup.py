@@ -46,6 +46,8 @@ EXTRAS = REPLAY_EXTRAS | {"plot": ["matplotlib>=3.8.4", OPENCV, "pillow>=10", "p
 FEATURES = [requirement for extra in EXTRAS.values() for requirement in extra]
 # CUDA's libraries take several GB, so neither dev nor bench includes them.
 EXTRAS["gpu"] = ["tensorflow[and-cuda]>=2.19"]
+# So do torch's. Earlier releases of Stable-Baselines3 drop a model's n_steps without a warning.
+EXTRAS["sb3"] = REPLAY_EXTRAS["sb3"] = ["stable-baselines3>=2.9.2"]
 EXTRAS["dev"] = [
     *FEATURES,
     "build",

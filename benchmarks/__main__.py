@@ -23,6 +23,7 @@ NAMES = (
         "startup",
     ),
     *("soak", "keyed", "drivers", "offline", "distributed", "reading", "camera"),
+    *("sb3", "sb3_learning"),
 )
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -1,5 +1,8 @@
 """Experience replay for reinforcement learning. Importing it does not import TensorFlow."""
 
+import importlib
+from types import ModuleType
+
 import gin
 
 from replay.buffer.hindsight import Hindsight
@@ -32,3 +35,10 @@ __all__ = [
     "WrappedPrioritizedReplayBuffer",
     "WrappedReplayBuffer",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`replay.sb3` and `replay.pytorch` load torch, so they are imported when first used."""
+    if name in ("sb3", "pytorch"):
+        return importlib.import_module(f"replay.{name}")
+    raise AttributeError(f"module 'replay' has no attribute {name!r}")

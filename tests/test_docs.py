@@ -10,16 +10,21 @@ from tests.helpers import ROOT, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+NEEDS = {"frameworks.md": ("stable_baselines3", "jax")}  # Beyond the dev extra.
 
 
 def code_of(page):
     return "\n".join(BLOCK.findall(page.read_text(encoding="utf-8")))
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
-)
+def as_case(page):
+    return pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name in NEEDS else ())
+
+
+@pytest.mark.parametrize("page", [as_case(page) for page in PAGES if code_of(page)])
 def test_the_examples_of_a_page_run(page, tmp_path):
+    for package in NEEDS.get(page.name, ()):
+        pytest.importorskip(package)
     # A file, because TensorFlow reads the source of the functions that it traces.
     (tmp_path / "page.py").write_text(code_of(page) + "\nprint('the end')", encoding="utf-8")
     printed = run_python(

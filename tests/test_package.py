@@ -117,7 +117,7 @@ ASK_FOR_THE_REST = """
 buffer.save(sys.argv[1], 0)
 buffer.load(sys.argv[1], 0)
 for module in pkgutil.walk_packages(replay.__path__, "replay."):
-    if not module.name.startswith("replay.sb3"):
+    if module.name not in ("replay.pytorch", "replay.sb3"):
         importlib.import_module(module.name)
 for call in (
     lambda: replay.WrappedReplayBuffer((64,), 2),
@@ -161,7 +161,7 @@ PLACES = """
     replay.core
     replay.checkpoint
     replay.buffer
-    replay.graph replay.staging replay.sum_tree
+    replay.graph replay.pytorch replay.sb3 replay.staging replay.sum_tree
     replay.compat
     replay.circular_replay_buffer replay.keyed replay.frame_memory replay.recording
     replay.prioritized_replay_buffer

@@ -64,7 +64,7 @@ def spaces_of(env: Any) -> EnvSpaces:
 def warn_if_stacked(env: Any, observation: Any, remedy: str) -> None:
     """Warns if an environment's observations, whose `Spec`s these are, seem to be stacks."""
     for path, spec in nest.with_paths(observation):
-        if _has_stacking_wrapper(env) or _is_like_stacked_screens(spec):
+        if _has_stacking_wrapper(env) or is_like_stacked_screens(spec):
             warnings.warn(
                 f"{dotted('observation', path)} has shape {spec.shape}, and looks like a stack of "
                 f"frames. Each frame would be stored several times: pass {remedy}. If it is no "
@@ -83,7 +83,8 @@ def _has_stacking_wrapper(env: Any) -> bool:
     return False
 
 
-def _is_like_stacked_screens(spec: Spec) -> bool:
+def is_like_stacked_screens(spec: Spec) -> bool:
+    """Whether an array has the shape that stacked frames usually have."""
     if len(spec.shape) not in (3, 4) or np.sort(spec.shape)[-2] < _SMALLEST_SCREEN:
         return False
     if len(spec.shape) == 4:

@@ -28,7 +28,7 @@ def select(
     if replace and newest is None and engine.priorities is None:  # The sampler is quicker at it.
         return engine.sampler.draw(count, Rule(accepts))
     ring = engine.ring
-    pool = _Pool(engine, ring.held() if newest is None else _rows_of_newest(engine, newest))
+    pool = _Pool(engine, ring.held() if newest is None else rows_of_newest(engine, newest))
     found = np.empty(0, np.int64)
     size = count if engine.priorities else count + count // 4 + 4
     tried = 0
@@ -91,7 +91,7 @@ class _Pool:
         ]
 
 
-def _rows_of_newest(engine: Engine, steps: int) -> np.ndarray:
+def rows_of_newest(engine: Engine, steps: int) -> np.ndarray:
     """How many of each stream's newest rows hold its share of so many steps."""
     ring = engine.ring
     streams = max(1, int(np.count_nonzero(ring.counts)))

@@ -1,0 +1,354 @@
+"""`replay.sb3.ReplayBuffer` gives what Stable-Baselines3's own buffers give, in its own loop."""
+
+import copy
+import warnings
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import replay
+
+sb3 = pytest.importorskip("stable_baselines3")
+import torch  # noqa: E402
+from stable_baselines3.common import buffers, env_util, vec_env  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+VECTOR = spaces.Box(-1, 1, (3,))
+SCREEN = spaces.Box(0, 255, (8, 8, 1), np.uint8)
+COLOUR = spaces.Box(0, 255, (14, 14, 3), np.uint8)
+PLANES = spaces.Box(0, 255, (3, 14, 14), np.uint8)
+MATRIX = spaces.Box(-1, 1, (2, 3), np.float64)
+BOTH = spaces.Dict(image=SCREEN, speed=VECTOR)
+COUNTS = spaces.Dict(
+    one=spaces.Discrete(5), some=spaces.MultiDiscrete([3, 4]), bits=spaces.MultiBinary(3)
+)
+BUTTONS = spaces.Discrete(3)
+TORQUES = spaces.Box(-2, 2, (2,), np.float64)
+
+
+class Noise(gymnasium.Env):
+    """Random observations and rewards, in episodes that end in either way, or in both."""
+
+    def __init__(self, observation_space, action_space, limit):
+        self.observation_space = copy.deepcopy(observation_space)
+        self.action_space = copy.deepcopy(action_space)
+        self._limit = limit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self._steps = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self._steps += 1
+        ends = self.np_random.random() < 0.1, self._steps == self._limit
+        return self.observation_space.sample(), self.np_random.normal(), *ends, {}
+
+
+def noise(observations=VECTOR, actions=BUTTONS, n_envs=2, limit=7):
+    return vec_env.DummyVecEnv([lambda: Noise(observations, actions, limit)] * n_envs)
+
+
+def model_for(env, ours=None, algorithm=None, **options):
+    """With our buffer if `ours` gives its settings. Unless told to, it plays without learning."""
+    algorithm = algorithm or (sb3.DQN if isinstance(env.action_space, spaces.Discrete) else sb3.SAC)
+    options = {"buffer_size": 60, "learning_starts": 10**6, "train_freq": 1, "seed": 0} | options
+    if ours is not None:
+        options |= {"replay_buffer_class": replay.sb3.ReplayBuffer, "replay_buffer_kwargs": ours}
+    network = {"net_arch": [4]}
+    policy = "MlpPolicy"
+    if isinstance(env.observation_space, spaces.Dict):
+        policy = "MultiInputPolicy"
+        network["normalize_images"] = False
+        network["features_extractor_class"] = Flatten
+    return algorithm(policy, env, policy_kwargs=network, device="cpu", **options)
+
+
+class Flatten(sb3.common.torch_layers.BaseFeaturesExtractor):
+    """For images that are too small for the usual convolutions."""
+
+    def __init__(self, space):
+        super().__init__(space, spaces.flatdim(space))
+
+    def forward(self, observations):
+        return torch.cat([part.flatten(1) for part in observations.values()], 1)
+
+
+def table(batch, gamma=0.9):
+    """A batch's distinct transitions as sorted rows, with the discount as the target uses it."""
+    discounts = (1 - batch.dones) * (gamma if batch.discounts is None else batch.discounts)
+    columns = []
+    for part in (batch.observations, batch.actions, batch.next_observations):
+        columns += [part[key] for key in sorted(part)] if isinstance(part, dict) else [part]
+    rows = torch.cat([c.flatten(1).float() for c in (*columns, batch.dones, discounts)], 1).numpy()
+    rows = np.column_stack([rows, batch.rewards.numpy()])
+    rows = np.stack(list({row.tobytes(): row for row in rows}.values()))
+    return rows[np.lexsort(rows[:, ::-1].T)]
+
+
+def form(batch):
+    return [
+        replay.nest.map_structure(lambda tensor: (tensor.shape, tensor.dtype, tensor.device), part)
+        for part in batch
+    ]
+
+
+def assert_same_transitions(ours, theirs, env=None, draws=1500):
+    np.random.seed(0)
+    mine = ours.sample(draws, env)
+    expected = theirs.sample(draws, env)
+    assert form(mine) == form(expected)
+    np.testing.assert_allclose(table(mine), table(expected), atol=1e-5)
+    assert (ours.pos, ours.full, ours.size()) == (theirs.pos, theirs.full, theirs.size())
+
+
+def played(make_env, steps, ours, **options):
+    """Our buffer and theirs, after the same steps."""
+    mine = model_for(make_env(), ours, **options).learn(steps)
+    return mine.replay_buffer, model_for(make_env(), **options).learn(steps).replay_buffer
+
+
+@pytest.mark.parametrize("steps", [24, 60, 204])
+@pytest.mark.parametrize(
+    ("observations", "actions", "n_envs"),
+    [
+        (VECTOR, BUTTONS, 1),
+        (MATRIX, TORQUES, 3),
+        (spaces.Discrete(1000), BUTTONS, 2),
+        (COUNTS, TORQUES, 2),
+        (BOTH, BUTTONS, 4),
+    ],
+)
+def test_both_buffers_hold_the_same_transitions(observations, actions, n_envs, steps):
+    assert_same_transitions(*played(lambda: noise(observations, actions, n_envs), steps, {}))
+
+
+@pytest.mark.parametrize("observations", [VECTOR, MATRIX, SCREEN, COLOUR, PLANES, BOTH])
+def test_stacks_come_back_exactly_and_the_shape_tells_their_axis(observations):
+    def make_env():
+        return vec_env.VecFrameStack(noise(observations), 4)
+
+    assert_same_transitions(*played(make_env, 200, {"stack_size": 4}))
+
+
+@pytest.mark.parametrize("observations", [VECTOR, COLOUR])
+def test_gymnasiums_stacks_come_back_exactly(observations):
+    def make_env():
+        return gymnasium.wrappers.FrameStackObservation(Noise(observations, BUTTONS, 7), 3)
+
+    assert_same_transitions(*played(make_env, 100, {"stack_size": 3}))
+
+
+def test_parts_that_are_stacked_along_different_axes_can_be_named():
+    def make_env():
+        return vec_env.VecFrameStack(noise(spaces.Dict(image=SCREEN, grid=MATRIX)), 2)
+
+    with pytest.raises(ValueError, match=r"observation\.grid do not slide"):
+        played(make_env, 2, {"stack_size": 2})
+    assert_same_transitions(*played(make_env, 100, {"stack_size": {"image": 2}}))
+
+
+def test_breakout_with_lost_lives_and_time_limits():
+    gymnasium.register_envs(pytest.importorskip("ale_py"))
+
+    def make_env():
+        options = {"env_kwargs": {"max_episode_steps": 200}, "wrapper_kwargs": {"noop_max": 0}}
+        return vec_env.VecFrameStack(
+            env_util.make_atari_env("BreakoutNoFrameskip-v4", 2, seed=0, **options), 4
+        )
+
+    ours, theirs = played(make_env, 260, {"stack_size": 4}, buffer_size=160)
+    assert 0 < theirs.timeouts.sum() < theirs.dones.sum()
+
+    def transitions(buffer):
+        np.random.seed(0)
+        batches = (buffer.sample(100)[:5] for _ in range(25))
+        rows = (row for batch in batches for row in zip(*batch, strict=True))
+        return {hash(b"".join(part.numpy().tobytes() for part in row)) for row in rows}
+
+    assert transitions(ours) == transitions(theirs)
+    assert ours.nbytes < theirs.observations.nbytes / 4
+
+
+@pytest.mark.parametrize("size", [2, 10, 60])
+@pytest.mark.parametrize("storage", ["memory", "disk"])
+def test_buffer_size_counts_transitions_however_short_episodes_become(size, storage, tmp_path):
+    settings = {"stack_size": 4, "storage": storage}
+    if storage == "disk":
+        settings["storage_dir"] = tmp_path
+    models = [
+        model_for(vec_env.VecFrameStack(noise(limit=50), 4), ours, buffer_size=size)
+        for ours in (settings, None)
+    ]
+    for limit in (50, 3, 1, 50):
+        for model in models:
+            model.env.venv.set_attr("_limit", limit, indices=[1])
+            model.set_random_seed(limit)
+            model.learn(90)
+        assert_same_transitions(*(model.replay_buffer for model in models))
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_n_step_returns_are_theirs_also_where_rewards_are_clipped(normalized):
+    def make_env():
+        env = vec_env.VecFrameStack(noise(), 2)
+        # Nothing is normalized but rewards, so that final observations keep their values.
+        return vec_env.VecNormalize(env, norm_obs=False, clip_reward=0.3) if normalized else env
+
+    settings = {"n_steps": 3, "gamma": 0.9}
+    ours = model_for(make_env(), {"stack_size": 2, **settings}).learn(200)
+    theirs = model_for(make_env(), **settings).learn(200)
+    ended = [{"TimeLimit.truncated": True}] * 2  # Or else our newest windows would wait for more.
+    for model in (ours, theirs):
+        now = model.env.get_original_obs() if normalized else model._last_obs
+        model.replay_buffer.add(now, np.roll(now, 3, 1), np.ones(2), [1, 2], [True] * 2, ended)
+    env = ours.get_vec_normalize_env()
+    assert_same_transitions(ours.replay_buffer, theirs.replay_buffer, env)
+
+
+@pytest.mark.parametrize("observations", [VECTOR, spaces.Dict(speed=VECTOR, place=VECTOR)])
+def test_vec_normalize_is_applied_to_samples(observations):
+    def make_env():
+        return vec_env.VecNormalize(vec_env.VecFrameStack(noise(observations), 3))
+
+    ours = model_for(make_env(), {"stack_size": 3}).learn(200)
+    theirs = model_for(make_env()).learn(200)
+    assert_same_transitions(ours.replay_buffer, theirs.replay_buffer, ours.get_vec_normalize_env())
+
+
+def test_time_limits_can_count_as_terminals():
+    settings = {"handle_timeout_termination": False}
+    ours = model_for(noise(), settings).learn(100).replay_buffer
+    theirs = model_for(noise(), replay_buffer_kwargs=settings).learn(100).replay_buffer
+    assert_same_transitions(ours, theirs)
+
+
+def test_learning_anew_ends_the_open_episodes_as_a_time_limit_would():
+    ours = model_for(noise(), {}, optimize_memory_usage=True).learn(20)
+    with pytest.warns(UserWarning, match="last trajectory in the replay buffer will be truncated"):
+        ours.learn(20)
+    theirs = model_for(noise()).learn(20).learn(20)
+    assert_same_transitions(ours.replay_buffer, theirs.replay_buffer)
+
+
+def test_no_window_runs_on_across_a_reset():
+    buffer = replay.sb3.ReplayBuffer(10, spaces.Discrete(99), BUTTONS, n_steps=3, gamma=0.5)
+    for now in (0, 1, 50):  # Values for a single environment need no axis for it.
+        buffer.add(now, now + 1, 0, 1.0, False, [{}])
+    assert table(buffer.sample(100)).tolist() == [[0, 0, 2, 0, 0.25, 1.5], [1, 0, 2, 0, 0.5, 1]]
+
+
+def test_a_step_from_a_stale_observation_is_left_out_with_a_warning():
+    model = model_for(vec_env.VecFrameStack(noise(n_envs=1, limit=50), 4), {"stack_size": 4})
+    model.learn(10, callback=lambda names, _: names["self"].num_timesteps < 3)
+    with pytest.warns(UserWarning, match="A transition is left out"):
+        model.learn(5, reset_num_timesteps=False)
+    assert model.replay_buffer.size() == len(table(model.replay_buffer.sample(200))) == 2 + 4
+
+
+def test_a_buffer_saved_in_mid_episode_goes_on_as_if_it_never_was(tmp_path):
+    settings = {"stack_size": 4, "n_steps": 3, "gamma": 0.9}
+    batches = []
+    for is_saved in (False, True):
+        model = model_for(vec_env.VecFrameStack(noise(BOTH), 4), settings).learn(70)
+        if is_saved:
+            model.save_replay_buffer(tmp_path / "buffer")
+            model.replay_buffer.reset()
+            model.load_replay_buffer(tmp_path / "buffer")
+        batches.append(model.learn(30, reset_num_timesteps=False).replay_buffer.sample(500))
+    np.testing.assert_array_equal(*map(table, batches))
+
+
+def test_a_loaded_model_has_an_empty_buffer_with_the_same_settings(tmp_path):
+    model = model_for(noise(), {"n_steps": 2, "gamma": 0.5}).learn(20)
+    model.save(tmp_path / "model")
+    loaded = sb3.DQN.load(tmp_path / "model", noise(n_envs=3))
+    assert loaded.replay_buffer.size() == 0
+    discounts = loaded.learn(60).replay_buffer.sample(200).discounts
+    assert set(discounts.flatten().tolist()) == {0, 0.25, 0.5}
+
+
+def test_reset_forgets_everything():
+    ours, theirs = (model_for(noise(), settings).learn(100) for settings in ({}, None))
+    ours.replay_buffer.reset()
+    theirs.replay_buffer.reset()
+    with pytest.raises(RuntimeError, match="is empty"):
+        ours.replay_buffer.sample(1)
+    for model in (ours, theirs):
+        model.learn(10, reset_num_timesteps=False)
+    assert_same_transitions(ours.replay_buffer, theirs.replay_buffer)
+
+
+def test_batches_go_to_the_device_that_was_last_assigned():
+    buffer = model_for(noise(), {}).learn(4).replay_buffer
+    buffer.device = torch.device("meta")
+    assert {tensor.device.type for tensor in buffer.sample(2)[:5]} == {"meta"}
+
+
+@pytest.mark.parametrize("name", ["DQN", "SAC", "TD3", "QRDQN", "TQC"])
+def test_each_algorithm_trains_from_the_first_step_and_as_its_seed_says(name):
+    algorithm = getattr(sb3, name, None) or getattr(pytest.importorskip("sb3_contrib"), name)
+
+    def weights_after(steps):
+        env = vec_env.VecFrameStack(noise(BOTH, BUTTONS if "DQN" in name else TORQUES), 2)
+        settings = {"stack_size": 2, "n_steps": 3, "gamma": 0.99}
+        model = model_for(env, settings, algorithm, learning_starts=0, batch_size=8).learn(steps)
+        return torch.nn.utils.parameters_to_vector(model.policy.parameters())
+
+    trained = weights_after(12)
+    assert trained.isfinite().all()
+    assert torch.equal(trained, weights_after(12))
+    assert not torch.equal(trained, weights_after(0))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"n_steps": 3}, "needs the model's gamma too"),
+        ({"gamma": 2}, "gamma"),
+        ({"stack_size": 0}, "stack_size"),
+        ({"stack_size": 5}, "must be 5 frames"),
+        ({"stack_size": 2}, "do not slide"),
+        ({"stack_size": {"image": 4}}, "stack_size names {'image'}"),
+        ({"storage": "tape"}, "storage must be one of"),
+        ({"n_sampled_goal": 4}, "n_sampled_goal"),
+    ],
+)
+def test_settings_that_cannot_be_honoured_are_refused_by_the_first_step(settings, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        model_for(vec_env.VecFrameStack(noise(), 4), settings).learn(1)
+
+
+def test_settings_that_would_be_lost_warn():
+    stacks = spaces.Box(0, 255, (4, 84, 84), np.uint8)
+    with pytest.warns(UserWarning, match="look like stacks"):
+        replay.sb3.ReplayBuffer(10, stacks, BUTTONS)
+    with warnings.catch_warnings(action="error"):
+        replay.sb3.ReplayBuffer(10, stacks, BUTTONS, stack_size=1)
+    with pytest.warns(UserWarning, match="stack_axis has no effect"):
+        replay.sb3.ReplayBuffer(10, VECTOR, BUTTONS, stack_axis=0)
+    with pytest.warns(UserWarning, match="`n_steps=3` is ignored"):  # Stable-Baselines3's own.
+        model_for(noise(), {}, n_steps=3)
+
+
+def test_code_that_reaches_for_the_arrays_fails_at_once():
+    buffer = model_for(noise(), {}).learn(10).replay_buffer
+    assert isinstance(buffer, buffers.ReplayBuffer)
+    with pytest.raises(AttributeError, match="keeps no such array"):
+        buffer.rewards[0] = 1
+    with pytest.raises(AttributeError, match="pos"):
+        buffer.pos = 0
+    with pytest.raises(ValueError, match="Only the newest"):
+        buffer.dones[0] = True
+
+
+def test_an_observation_with_its_axes_in_another_order_is_refused():
+    buffer = replay.sb3.ReplayBuffer(10, PLANES, BUTTONS)
+    with pytest.raises(ValueError, match="observation"):
+        buffer.add(COLOUR.sample()[None], COLOUR.sample()[None], [0], [0], [False], [{}])
+    assert buffer.size() == 0
