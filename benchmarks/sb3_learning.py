@@ -9,7 +9,7 @@ import replay
 from benchmarks.harness import table
 
 SEEDS = range(3)
-STEPS = 6000
+STEPS = 7000
 EPISODES = 20
 
 
@@ -18,7 +18,7 @@ def mean_return(buffer_class: type | None, seed: int) -> str:
     model = SAC(
         "MlpPolicy",
         "Pendulum-v1",
-        learning_rate=1e-3,
+        learning_rate=3e-3,
         policy_kwargs={"net_arch": [64, 64]},
         replay_buffer_class=buffer_class,
         seed=seed,
