@@ -92,6 +92,7 @@ if __name__ == "__main__":
         package_data={
             "replay": ["py.typed"],
             "agents": ["py.typed"],
+            "agents.study": ["*.csv"],
             "agents.gin_configs": ["*.gin"],
         },
         install_requires=REPLAY_REQUIRES + AGENTS_REQUIRES,

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 
 from agents import console
-from agents.commands import collect, convert, evaluate, export, inspect, plot, train, verify
+from agents.commands import collect, convert, evaluate, export, inspect, plot, report, train, verify
 
 # Each module has `add_arguments(parser)` and `run(arguments)`, and a docstring for the help.
 _COMMANDS = {
@@ -14,6 +14,7 @@ _COMMANDS = {
     "collect": collect,
     "export": export,
     "plot": plot,
+    "report": report,
     "inspect": inspect,
     "verify": verify,
     "convert": convert,

@@ -172,7 +172,7 @@ PLACES = """
     agents.learner agents.losses agents.networks agents.predicting agents.video
     agents.atari agents.config agents.episodes agents.optimizers
     agents.runs
-    agents.configurable agents.frame_memory agents.persistence agents.reporting
+    agents.configurable agents.frame_memory agents.persistence agents.reporting agents.study
     agents.dqn_agent agents.runner
     agents.distributed agents.offline agents.rainbow_agent
     agents.quantile_agent agents.implicit_quantile_agent

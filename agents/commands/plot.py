@@ -1,38 +1,33 @@
-"""Draw learning curves. Runs that differ only in their seed share a line and a band."""
+"""Draw learning curves: a panel for each environment, and a line for each configuration."""
 
 import argparse
-import graphlib
 import logging
-import os
-import re
-from pathlib import Path
+import math
 from typing import Any
 
 import numpy as np
 
-from agents.commands import common
-from agents.runs import layout
-from agents.runs.directory import RunDirectory
-from replay.util import checks
+from agents.commands import common, studies
+from agents.study import groups, statistics, tables
+from agents.study.groups import Group
+from agents.study.runs import Curve
+from replay.util import atomic, checks
 
-Curve = tuple[np.ndarray, np.ndarray]  # training steps, and the metric after them
-
-# Settings that do not make a run a different experiment.
-_INCIDENTAL = re.compile(r"[\w./]+\.(seed|num_iterations|storage_dir)")
-_LONGEST_VALUE = 2**16  # Macros that each use the next one twice would have no end.
-_MACRO = re.compile(r"%([\w./]+)")
+_MOST_POINTS = 100  # Each point of an interval is a bootstrap of its own.
+_DASHES = "-", "--", "-.", ":"  # These tell lines apart once matplotlib's ten colours are used.
 
 _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a directory of runs")
+    studies.add_arguments(parser, unfinished="count")
     parser.add_argument(
         "--out", default="curves.png", metavar="FILE", help="(default: %(default)s)"
     )
     parser.add_argument(
-        "--metric",
-        help="a key of metrics.jsonl (default: eval_average_return, or else train_average_return)",
+        "--statistic",
+        choices=list(statistics.STATISTICS),
+        help="draw this with its 95%% interval (default: the mean, and the runs' range)",
     )
     parser.add_argument("--title", default="")
     parser.add_argument(
@@ -42,32 +37,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     path = common.output_path(arguments.out, [".png", ".svg", ".pdf"])
-    groups = group_by_settings([run for name in arguments.runs for run in _runs_at(name)])
-    metrics = {run: run.read_metrics() for runs in groups.values() for run in runs}
-    evaluated = all(
-        any(r["eval_average_return"] is not None for r in m) for m in metrics.values() if m
-    )
-    metric = arguments.metric or ("eval" if evaluated else "train") + "_average_return"
-    figure = checks.from_extra("matplotlib.figure", "plot").Figure((7, 4), layout="constrained")
-    axes = figure.subplots()
-    for label, runs in groups.items():
-        _draw(axes, label, [_curve(run, metrics[run], metric) for run in runs])
-    if arguments.baseline is not None:
-        axes.axhline(arguments.baseline, color="grey", linestyle="--", label="baseline")
-    _decorate(axes, arguments.title, metric)
-    figure.savefig(path, dpi=120)
+    if arguments.references and not arguments.statistic:
+        raise ValueError("--references is for the panel of all environments: add --statistic.")
+    study = studies.read(arguments)
+    for note in study.notes:
+        _log.warning("%s", tables.printable(note))
+    drawn = [each for each in study.groups if each.runs]
+    by_environment = groups.split(drawn, lambda each: each.environment)
+    suites = study.suites if arguments.statistic else {}
+    figure, panels = _figure(len(by_environment) + bool(suites))
+    names = sorted({each.configuration for each in drawn})
+    for axes, (environment, members) in zip(panels, by_environment.items(), strict=False):
+        for each in members:
+            _draw(axes, [_curves(each, study)], arguments.statistic, each.configuration, names)
+        if arguments.baseline is not None:
+            axes.axhline(arguments.baseline, color="grey", linestyle="--", label="baseline")
+        _decorate(axes, environment, study.metric.replace("_", " "))
+    for name, suite in suites.items():
+        strata = [_curves(each, study, normalised=True) for each in suite]
+        _draw(panels[-1], strata, arguments.statistic, name, names)
+    if suites:
+        _decorate(panels[-1], "all environments", "human-normalised score")
+    _add_legend(figure, drawn, arguments.statistic)
+    if arguments.title:
+        figure.suptitle(arguments.title, parse_math=False)
+    with atomic.replacing(path) as new:
+        figure.savefig(new, dpi=120)
     print(f"Wrote {path}")
-
-
-def group_by_settings(runs: list[RunDirectory]) -> dict[str, list[RunDirectory]]:
-    """Returns the runs of each experiment, under a label made from their paths."""
-    groups: dict[tuple[str, ...], list[RunDirectory]] = {}
-    for run in runs:
-        groups.setdefault(_experiment(run), []).append(run)
-    labels = [_label(members, whole=False) for members in groups.values()]
-    if len(set(labels)) < len(labels):
-        labels = [_label(members, whole=True) for members in groups.values()]
-    return dict(zip(labels, groups.values(), strict=True))
 
 
 def band(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:
@@ -84,75 +80,76 @@ def band(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:
     return grid, np.array([np.interp(grid, *curve) for curve in curves])
 
 
-def _experiment(run: RunDirectory) -> tuple[str, ...]:
-    """Returns the bindings that decide what a run is, with each macro replaced by its value."""
-    text = layout.read_bounded(run.path / layout.CONFIG).decode(errors="replace")
-    # gin continues a long value on indented lines.
-    lines = re.sub(r"\\?\r?\n +", "", text).splitlines()
-    statements = [line.partition(" = ") for line in lines if line and not line.startswith("#")]
-    values = {name: value for name, _, value in statements}
-    macros = set(_MACRO.findall(text)) & values.keys()
-    # A macro may use another, which is then replaced first.
-    uses = {name: set(_MACRO.findall(values[name])) & macros for name in values}
-    for name in graphlib.TopologicalSorter(uses).static_order():
-        value = _MACRO.sub(lambda use: values.get(use[1], use[0]), values[name])
-        values[name] = value[:_LONGEST_VALUE]
-    kept = [name for name in values if name not in macros and not _INCIDENTAL.fullmatch(name)]
-    return tuple(f"{name} = {values[name]}" for name in sorted(kept))
+def summary(strata: list[list[Curve]], statistic: str | None) -> np.ndarray:
+    """Returns [4, T]: the steps, the line, and the band's lower and upper edge."""
+    steps, values = band([curve for curves in strata for curve in curves])
+    if statistic is None:
+        return np.array([steps, values.mean(0), values.min(0), values.max(0)])
+    points = np.unique(np.linspace(0, len(steps) - 1, _MOST_POINTS).round().astype(int))
+    borders = np.cumsum([len(curves) for curves in strata])[:-1]
+    estimates = [statistics.estimate(statistic, np.split(values[:, t], borders)) for t in points]
+    return np.array([steps[points], *np.transpose(estimates)])
 
 
-def _runs_at(name: str) -> list[RunDirectory]:
-    given = RunDirectory(name)
-    inside = [] if given.exists() else sorted(given.path.glob(f"**/{layout.HEADER}"))
-    runs = [RunDirectory(header.parent) for header in inside] or [given]
-    for run in runs:
-        run.require()
-    return runs
+def _curves(group: Group, study: studies.Study, normalised: bool = False) -> list[Curve]:
+    curves = [run.curve(study.metric) for run in group.runs]
+    if not normalised:
+        return curves
+    reference = study.references[group.environment]
+    return [(steps, reference.normalise(values)) for steps, values in curves]
 
 
-def _label(runs: list[RunDirectory], whole: bool) -> str:
-    paths = [str(run.path.resolve()) for run in runs]
-    if whole:
-        return str(runs[0].path) + (f" and {len(runs) - 1} more" if len(runs) > 1 else "")
-    if len(runs) == 1:
-        return Path(paths[0]).name
-    prefix = os.path.commonprefix(paths)  # noqa: RUF071 (dqn_1 and dqn_2 should give dqn)
-    shared = re.sub(r"([-_./\\]*seed)?[-_=./\\\d]*$", "", prefix)
-    return f"{Path(shared).name or Path(paths[0]).name} ({len(runs)} runs)"
+def _figure(count: int) -> tuple[Any, list[Any]]:
+    columns = count if count <= 3 else math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    size = (7, 4.5) if count == 1 else (4.2 * columns, 3 * rows + 0.8)
+    figure = checks.from_extra("matplotlib.figure", "plot").Figure(size, layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
-def _curve(run: RunDirectory, rows: list[dict[str, Any]], metric: str) -> Curve:
-    if not rows:
-        raise ValueError(f"{run.path} has not finished an iteration yet.")
-    checks.one_of("--metric", metric, list(rows[0]))
-    points = [(row["training_steps"], row[metric]) for row in rows if row.get(metric) is not None]
-    if not points:
-        raise ValueError(f"{run.path} has no values of {metric}.")
-    steps, values = np.array(points, float).T
-    return steps, values
+def _draw(
+    axes: Any, strata: list[list[Curve]], statistic: str | None, name: str, names: list[str]
+) -> None:
+    """Draws one configuration, in the same style in every panel."""
+    steps, line, low, high = summary(strata, statistic)
+    lengths = [len(points) for curves in strata for points, _ in curves]
+    if len(set(lengths)) > 1:
+        _log.warning(
+            "%s ends with its shortest run, at step %d.", tables.printable(name), steps[-1]
+        )
+    dash, colour = divmod(names.index(name), 10)
+    marker = "o" if len(steps) == 1 or (len(lengths) == 1 and len(steps) <= 30) else None
+    style = {"color": f"C{colour}", "linestyle": _DASHES[dash % len(_DASHES)], "marker": marker}
+    axes.plot(steps, line, markersize=4, label=name, **style)
+    if len(lengths) > 1:
+        axes.fill_between(steps, low, high, color=style["color"], alpha=0.2, linewidth=0)
 
 
-def _draw(axes: Any, label: str, curves: list[Curve]) -> None:
-    steps, values = band(curves)
-    if len({len(points) for points, _ in curves}) > 1:
-        _log.warning("%s ends with its shortest run, at step %d.", label, steps[-1])
-    marker = "o" if len(curves) == 1 and len(steps) <= 30 else None
-    (line,) = axes.plot(steps, values.mean(0), marker=marker, markersize=4, label=label)
-    if len(curves) > 1:
-        low = values.min(0)
-        high = values.max(0)
-        axes.fill_between(steps, low, high, color=line.get_color(), alpha=0.2, linewidth=0)
-
-
-def _decorate(axes: Any, title: str, metric: str) -> None:
-    # Names stay text: matplotlib reads $...$ as a formula, and hides a label that starts with _.
-    axes.set_title(title, parse_math=False)
-    axes.set_ylabel(metric.replace("_", " "), parse_math=False)
+def _decorate(axes: Any, title: str, measure: str) -> None:
+    # Names stay text: matplotlib reads $...$ as a formula.
+    axes.set_title(tables.printable(title), parse_math=False)
+    axes.set_ylabel(measure, parse_math=False)
     axes.set_xlabel("training steps")
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    ticker = checks.from_extra("matplotlib.ticker", "plot")
+    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
     axes.set_xlim(left=0)
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    legend = axes.legend(axes.lines, ["line"] * len(axes.lines))
-    for text, line in zip(legend.get_texts(), axes.lines, strict=True):
-        text.set(text=line.get_label(), parse_math=False)
+
+
+def _add_legend(figure: Any, drawn: list[Group], statistic: str | None) -> None:
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    shown = f"{statistic.replace('iqm', 'IQM')} and 95% interval" if statistic else "mean and range"
+    legend = figure.legend(
+        lines.values(),
+        ["line"] * len(lines),  # matplotlib would hide a label that starts with _.
+        title=shown if any(len(each.runs) > 1 for each in drawn) else None,
+        loc="outside lower center",
+        ncols=max(int(figure.get_figwidth() * 9 / (max(map(len, lines)) + 16)), 1),
+        frameon=False,
+    )
+    for text, name in zip(legend.get_texts(), lines, strict=True):
+        counts = sorted({len(each.runs) for each in drawn if each.configuration == name})
+        if counts and counts != [1]:
+            name += f" ({counts[0]} to {counts[-1]} runs)" if counts[1:] else f" ({counts[0]} runs)"
+        text.set(text=tables.printable(name), parse_math=False)

@@ -12,7 +12,6 @@ import pytest
 from PIL import Image
 
 from agents import cli, console
-from agents.commands import plot
 from agents.runs.directory import RunDirectory
 from tests.agents import tiny
 
@@ -100,7 +99,7 @@ def test_train_reports_a_mistake_in_one_line(binding, message, replay, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("command", ["evaluate", "export", "plot", "inspect", "verify"])
+@pytest.mark.parametrize("command", ["evaluate", "export", "plot", "report", "inspect", "verify"])
 def test_a_directory_that_is_no_run_gets_a_message(command, replay, tmp_path):
     status, output = replay(command, tmp_path)
     assert (status, output.count("\n")) == (1, 1)
@@ -207,34 +206,18 @@ def test_plot_groups_seeds_and_keeps_names_as_text(run, replay, tmp_path):
     assert "Did you mean 'eval_average_return'?" in output
 
 
-def test_a_band_compares_runs_at_the_same_steps():
-    steps, values = plot.band(
-        [(np.array([0, 20]), np.array([0, 2])), (np.array([10, 30]), np.array([5, 9]))]
-    )
-    np.testing.assert_equal((steps, values), ([10, 20, 30], [[1, 2, 2], [5, 7, 9]]))
-
-
-def test_seeds_that_end_a_few_steps_apart_all_count_in_the_last_point():
-    ends = {314: 9, 317: 9, 332: 60}
-    curves = [(np.array([100, step]), np.array([0, value])) for step, value in ends.items()]
-    _, values = plot.band(curves)
-    assert (values[:, -1].mean(), values[:, -1].min(), values[:, -1].max()) == (26, 9, 60)
-
-
-def test_a_band_ends_with_the_run_that_has_the_fewest_iterations():
-    short = np.array([10, 20]), np.array([1, 2])
-    long = np.array([11, 22, 33]), np.array([3, 4, 99])
-    steps, values = plot.band([short, long])
-    assert (steps[-1], values[:, -1].tolist()) == (22, [2, 4])
-
-
-def test_plot_looks_through_macros_when_it_groups_runs(tmp_path):
-    runs = []
+def test_report_looks_through_macros_when_it_groups_runs(replay, tmp_path):
     for name, seed, gamma in ("a_1", 1, 0.9), ("a_2", 2, 0.9), ("b", 1, 0.5):
         macros = f"Runner.seed = %SEED\nSEED = %N\nN = {seed}\nDQNAgent.gamma = %G\nG = {gamma}"
-        tiny.runner(tmp_path / name, macros).close()
-        runs.append(RunDirectory(tmp_path / name))
-    assert plot.group_by_settings(runs) == {"a (2 runs)": runs[:2], "b": runs[2:]}
+        tiny.train(
+            tmp_path / name, macros, "Runner.num_iterations = 1", "Runner.training_steps = 1"
+        )
+    assert replay("report", tmp_path, "--out", tmp_path / "a.csv")[0] == 0
+    rows = [line.split(",")[:5] for line in (tmp_path / "a.csv").read_text().splitlines()[1:]]
+    assert rows == [
+        ["a", "CartPole-v1", "False", "2", "0"],
+        ["b", "CartPole-v1", "False", "1", "0"],
+    ]
 
 
 @pytest.mark.parametrize("command", ["evaluate", "export"])

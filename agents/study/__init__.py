@@ -1,0 +1,1 @@
+"""Many runs as one study: their groups, their statistics, and tables of them."""

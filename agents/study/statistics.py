@@ -1,0 +1,68 @@
+"""The mean, median and interquartile mean of scores, with stratified bootstrap intervals.
+
+Scores come in strata: an array [..., runs] for each environment. Every environment counts the
+same, however many runs it has. With equal numbers of runs, these are the aggregates of rliable.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+Strata = Sequence[np.ndarray]
+
+RESAMPLES = 10_000
+
+
+class Estimate(NamedTuple):
+    """A statistic and its 95% interval, whose ends are NaN if there are too few runs for one."""
+
+    value: float
+    low: float
+    high: float
+
+
+def mean(strata: Strata) -> np.ndarray:
+    """Returns the mean of the environments' means."""
+    return np.mean([scores.mean(-1) for scores in strata], axis=0)
+
+
+def median(strata: Strata) -> np.ndarray:
+    """Returns the median of one environment's runs, or of several environments' means."""
+    if len(strata) == 1:
+        return np.median(strata[0], axis=-1)
+    return np.median([scores.mean(-1) for scores in strata], axis=0)
+
+
+def interquartile_mean(strata: Strata) -> np.ndarray:
+    """Returns the mean of all runs but the lowest and the highest quarter, rounded down."""
+    scores = np.concatenate(strata, axis=-1)
+    count = scores.shape[-1]
+    sizes = np.array([each.shape[-1] for each in strata])
+    weights = np.repeat(count / (len(strata) * sizes), sizes)  # All 1 if the sizes are equal.
+    order = np.argsort(scores, axis=-1)
+    # Laid end to end, the sorted runs span 0 to `count`. Each keeps its part of the middle.
+    ends = np.clip(np.cumsum(weights[order], axis=-1), count // 4, count - count // 4)
+    kept = np.diff(ends, axis=-1, prepend=count // 4)
+    return (np.take_along_axis(scores, order, axis=-1) * kept).sum(-1) / kept.sum(-1)
+
+
+STATISTICS: dict[str, Callable[[Strata], np.ndarray]] = {
+    "mean": mean,
+    "median": median,
+    "iqm": interquartile_mean,
+}
+
+
+def estimate(statistic: str, strata: Strata) -> Estimate:
+    """Returns a statistic of scores [runs], and the percentile interval of its bootstrap.
+
+    Runs are drawn again within each environment. The same scores always give the same interval.
+    """
+    function = STATISTICS[statistic]
+    value = float(function(strata))
+    if min(map(len, strata)) < 2:  # A single run would pass for one that never varies.
+        return Estimate(value, np.nan, np.nan)
+    rng = np.random.default_rng(0)
+    resampled = [rng.choice(np.sort(scores), (RESAMPLES, len(scores))) for scores in strata]
+    return Estimate(value, *np.percentile(function(resampled), [2.5, 97.5]).tolist())
