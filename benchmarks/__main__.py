@@ -22,7 +22,7 @@ NAMES = (
         "million",
         "startup",
     ),
-    *("soak", "keyed", "drivers", "offline", "distributed", "reading", "camera"),
+    *("soak", "keyed", "drivers", "offline", "distributed", "writers", "reading", "camera"),
     *("sb3", "sb3_learning"),
 )
 DOCS = Path(__file__).parent.parent / "docs"
