@@ -23,8 +23,9 @@ from stable_baselines3.common import buffers, preprocessing, type_aliases, utils
 
 __all__ = ["ReplayBuffer"]
 
-_SPARE = 9 / 8  # Rows for each one that is known to be needed: episodes take more than their steps.
+_SPARE = 5 / 4  # Rows for each one that is known to be needed: episodes take more than their steps.
 _LEAST_SPARE = 33 / 32  # With less than this, the buffer grows.
+_MOST_SKIPS = 2  # In a row: an evaluation spoils the step that it interrupts, and the next.
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "timeouts")
 
 
@@ -91,14 +92,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._memory = self._new_memory(self.buffer_size + 2 * stack_size)
         self._added = 0
         self._adds_with_room = 0
-        self._last_add_slid = False
+        self._skips_left = 0  # If the first stacks do not slide, the settings are wrong.
 
     def _new_memory(self, rows: float) -> replay_buffer.ReplayBuffer:
         """An empty buffer with so many rows for each environment, and some to spare."""
+        specs = {key: _spec(part) for key, part in _parts(self.observation_space).items()}
         return replay_buffer.ReplayBuffer(
-            self._nested(
-                {key: _spec(part) for key, part in _parts(self.observation_space).items()}
-            ),
+            self._nested(specs),
             Spec((self.action_dim,), self._maybe_cast_dtype(self.action_space.dtype)),
             int(rows * _SPARE) * self.n_envs,
             stack_size=self._nested(self._stack_sizes),
@@ -144,7 +144,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Stores one transition of each environment."""
-        done = np.asarray(done, bool).reshape(self.n_envs)
+        done = np.asarray(done, bool).reshape(-1)
+        if len(done) != self.n_envs:
+            raise ValueError(
+                f"This replay buffer was made for {self.n_envs} environments, but the step is of "
+                f"{len(done)}."
+            )
         timeout = np.zeros(self.n_envs, bool)
         now = self._observations(obs)
         after = self._observations(next_obs)
@@ -163,17 +168,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 timeout,
             )
         except NotSlidingError:
-            if not self._last_add_slid:  # Then the settings are wrong, and not just this step.
+            if not self._skips_left:
                 raise
-            self._last_add_slid = False
+            self._skips_left -= 1
             warnings.warn(
-                "A transition is left out, since its next observation does not follow from its "
+                "A step is left out, since its next observation does not follow from its "
                 "observation. That happens when an environment moves on without the model, as in "
                 "an evaluation, or in the step at which a callback stops training.",
                 stacklevel=2,
             )
         else:
-            self._last_add_slid = True
+            self._skips_left = _MOST_SKIPS
             self._added += 1
 
     def _observations(self, given: Any) -> dict[str, np.ndarray]:
@@ -302,7 +307,8 @@ def _spec(space: spaces.Space) -> Spec:
 
 
 def _is_image(space: spaces.Space) -> bool:
-    return space.dtype == np.uint8 and len(space.shape or ()) > 1
+    """Of any dtype if it has channels, since `VecNormalize` makes floats of them."""
+    return len(space.shape or ()) >= (2 if space.dtype == np.uint8 else 3)
 
 
 def _stacking(space: spaces.Space, stack_size: Any, axis: int | None) -> tuple[dict[str, int], int]:

@@ -9,10 +9,11 @@ import pytest
 from gymnasium import spaces
 
 import replay
+from tests.helpers import DATA
 
 sb3 = pytest.importorskip("stable_baselines3")
 import torch  # noqa: E402
-from stable_baselines3.common import buffers, env_util, vec_env  # noqa: E402
+from stable_baselines3.common import buffers, callbacks, env_util, vec_env  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -246,9 +247,27 @@ def test_no_window_runs_on_across_a_reset():
 def test_a_step_from_a_stale_observation_is_left_out_with_a_warning():
     model = model_for(vec_env.VecFrameStack(noise(n_envs=1, limit=50), 4), {"stack_size": 4})
     model.learn(10, callback=lambda names, _: names["self"].num_timesteps < 3)
-    with pytest.warns(UserWarning, match="A transition is left out"):
+    with pytest.warns(UserWarning, match="A step is left out"):
         model.learn(5, reset_num_timesteps=False)
     assert model.replay_buffer.size() == len(table(model.replay_buffer.sample(200))) == 2 + 4
+
+
+def test_evaluating_in_the_training_environment_costs_two_steps():
+    env = vec_env.VecFrameStack(noise(n_envs=1, limit=50), 4)
+    evaluation = callbacks.EvalCallback(env, n_eval_episodes=1, eval_freq=6, verbose=0, warn=False)
+    with pytest.warns(UserWarning, match="A step is left out"):
+        assert model_for(env, {"stack_size": 4}).learn(10, evaluation).replay_buffer.size() == 8
+
+
+def test_stacks_that_keep_failing_to_slide_are_refused():
+    buffer = replay.sb3.ReplayBuffer(10, VECTOR, BUTTONS, stack_size=3)
+    buffer.add([1, 2, 3], [2, 3, 4], 0, 0, False, [{}])
+    stale = [1, 2, 3], [7, 8, 9], 0, 0, False, [{}]
+    with pytest.warns(UserWarning, match="A step is left out"):
+        buffer.extend(*zip(stale, stale, strict=True))
+    with pytest.raises(ValueError, match="do not slide"):
+        buffer.add(*stale)
+    assert buffer.size() == 1
 
 
 def test_a_buffer_saved_in_mid_episode_goes_on_as_if_it_never_was(tmp_path):
@@ -262,6 +281,17 @@ def test_a_buffer_saved_in_mid_episode_goes_on_as_if_it_never_was(tmp_path):
             model.load_replay_buffer(tmp_path / "buffer")
         batches.append(model.learn(30, reset_num_timesteps=False).replay_buffer.sample(500))
     np.testing.assert_array_equal(*map(table, batches))
+
+
+def test_a_file_of_the_first_version_loads_and_goes_on():
+    settings = {"stack_size": 2, "n_steps": 2, "gamma": 0.9}
+    loaded, fresh = (
+        model_for(vec_env.VecFrameStack(noise(), 2), settings).learn(70) for _ in range(2)
+    )
+    loaded.load_replay_buffer(DATA / "sb3_buffer_1.pkl")  # What `fresh` saved at this point.
+    for model in (loaded, fresh):
+        model.learn(10, reset_num_timesteps=False)
+    assert_same_transitions(loaded.replay_buffer, fresh.replay_buffer)
 
 
 def test_a_loaded_model_has_an_empty_buffer_with_the_same_settings(tmp_path):
@@ -347,8 +377,19 @@ def test_code_that_reaches_for_the_arrays_fails_at_once():
         buffer.dones[0] = True
 
 
-def test_an_observation_with_its_axes_in_another_order_is_refused():
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_images_are_compressed_unless_told_otherwise(dtype):
+    images = spaces.Box(0, 255, (3, 84, 84), dtype)
+    packed = replay.sb3.ReplayBuffer(1000, images, BUTTONS)
+    plain = replay.sb3.ReplayBuffer(1000, images, BUTTONS, storage="memory")
+    assert packed.nbytes < plain.nbytes / 20
+
+
+def test_a_step_of_another_form_is_refused():
     buffer = replay.sb3.ReplayBuffer(10, PLANES, BUTTONS)
+    two = np.zeros((2, *PLANES.shape))
+    with pytest.raises(ValueError, match="made for 1 environments, but the step is of 2"):
+        buffer.add(two, two, [0, 0], [0, 0], [False, False], [{}, {}])
     with pytest.raises(ValueError, match="observation"):
         buffer.add(COLOUR.sample()[None], COLOUR.sample()[None], [0], [0], [False], [{}])
     assert buffer.size() == 0
