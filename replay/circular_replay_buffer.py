@@ -2,6 +2,7 @@
 
 import os
 import types
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -159,7 +160,11 @@ class WrappedReplayBuffer(Wrapper):
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
+        memory = vars(self).get("memory")
+        if name == "beta" and hasattr(memory, "beta") and not hasattr(type(self), "beta"):
+            warnings.warn(
+                "Assigning beta has no effect: use a WrappedPrioritizedReplayBuffer.", stacklevel=2
+            )
         if (setting := name.removeprefix("_")) in ("gamma", "update_horizon"):
-            memory = vars(self).get("memory")
             in_force = getattr(memory, f"_{setting}", getattr(memory, setting, value))
             arguments.warn_if_changed(name, value, in_force)

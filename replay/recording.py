@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from replay.buffer import vector_envs
 from replay.buffer.adding import Adding
-from replay.buffer.hindsight import Hindsight
+from replay.buffer.hindsight import innermost
 from replay.compat import adding
 from replay.compat.base import DopamineBuffer
 from replay.util import nest
@@ -207,9 +207,11 @@ class _RowSink:
 
 
 def _sink_for(buffer: Any) -> _TransitionSink | _RowSink:
-    inner = getattr(buffer, "memory", buffer)  # A wrapper's.
-    takes_transitions = isinstance(inner.buffer if isinstance(inner, Hindsight) else inner, Adding)
-    return _TransitionSink(buffer) if takes_transitions else _RowSink(buffer)
+    if not (hasattr(buffer, "add") and hasattr(buffer, "end_episode")):
+        raise TypeError(
+            f"Recording needs a replay.ReplayBuffer or one of Dopamine's classes, got {buffer!r}."
+        )
+    return _TransitionSink(buffer) if isinstance(innermost(buffer), Adding) else _RowSink(buffer)
 
 
 def _copy(values: Any) -> Any:

@@ -5,6 +5,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer, ReplayBuffer
+from replay.frame_memory import ActionReplayMemory
 from replay.recording import RecordReplay, RecordVectorReplay
 from replay.util import nest
 from tests.helpers import transitions
@@ -164,3 +165,8 @@ def test_a_step_whose_final_observation_is_unknown_is_dropped_with_one_warning(p
     assert (len(env.buffer), len(caught)) == (6, 1)
     batch = env.buffer.sample(99)
     assert (batch["next_state"][:, 1] < batch["state"][:, 1] - 0.1).all()  # It was pushed left.
+
+
+def test_a_buffer_that_takes_no_steps_is_refused_at_once():
+    with pytest.raises(TypeError, match=r"Recording needs .* got .*ActionReplayMemory"):
+        RecordReplay(gymnasium.make("CartPole-v1"), ActionReplayMemory(10, 1))

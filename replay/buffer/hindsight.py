@@ -184,6 +184,12 @@ class Hindsight(Source, Readable):
             arrays[name][lines] = self._schema.join(self._desired, stacks)
 
 
+def innermost(buffer: Any) -> Any:
+    """The buffer that a TensorFlow wrapper, a `Hindsight` or both pass their adds on to."""
+    memory = getattr(buffer, "memory", buffer)
+    return memory.buffer if isinstance(memory, Hindsight) else memory
+
+
 def _of_single_steps(request: Request) -> Request:
     if request.method not in ("sample", "get"):
         raise TypeError(f"Hindsight relabels single steps, and has no {request.method}.")

@@ -23,7 +23,7 @@ class Intake:
 
     def __init__(self, schema: Schema, priorities: Priorities | None) -> None:
         self._priorities = priorities
-        self._extras = list(schema.specs)[3:]
+        self.extras = list(schema.specs)[3:]
         self._nested = schema.nested
         observation = schema.specs["observation"]
         self._nests = {"observation": observation, "next_observation": observation} | schema.specs
@@ -36,7 +36,7 @@ class Intake:
 
     def one(self, given: tuple[Any, ...], extras: Mapping[str, Any], priority: Any) -> list[Any]:
         """One transition."""
-        if extras or self._extras or self._nested:
+        if extras or self.extras or self._nested:
             transition = list(map(operator.call, self._checks, self._flattened(given, extras)))
         else:  # Plain calls take half the time.
             now, after, action, reward, terminated, truncated = self._checks
@@ -76,11 +76,11 @@ class Intake:
         return {"finite": field.name == "reward", "choices": self._choices.get(field.name)}
 
     def _flattened(self, given: tuple[Any, ...], extras: Mapping[str, Any]) -> tuple[Any, ...]:
-        if len(extras) != len(self._extras) or not all(name in extras for name in self._extras):
+        if len(extras) != len(self.extras) or not all(name in extras for name in self.extras):
             raise TypeError(
-                f"This buffer's extras are {self._extras}, but the keywords are {list(extras)}."
+                f"This buffer's extras are {self.extras}, but the keywords are {list(extras)}."
             )
-        values = [*given[:4], *(extras[name] for name in self._extras)]
+        values = [*given[:4], *(extras[name] for name in self.extras)]
         if self._nested:
             pairs = zip(self._nests.items(), values, strict=True)
             nests = (nest.flatten_like(specs, value, (name,)) for (name, specs), value in pairs)

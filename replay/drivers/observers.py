@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from replay.drivers.bridge import is_tracing, on_host, to_numpy, untraced
-from replay.drivers.other_buffers import as_main_api
+from replay.drivers.other_buffers import sink_for
 from replay.drivers.time_steps import FIRST, LAST, TimeStep
 from replay.drivers.trajectories import Trajectory, from_transition
 from replay.util.nest import map_structure
@@ -57,7 +57,7 @@ class ReplayObserver(RowObserver):
         extras: Callable[[Trajectory], Sequence[Any]] | None = None,
         first_stream: int = 0,
     ) -> None:
-        self._sink = as_main_api(buffer, first_stream)
+        self._sink = sink_for(buffer, first_stream)
         if not hasattr(self._sink, "end_episode"):
             raise TypeError(
                 f"ReplayObserver feeds buffers with add and end_episode, got {buffer!r}. For a "

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from replay import keyed
-from replay.buffer.replay_buffer import ReplayBuffer
+from replay.buffer.adding import Adding
+from replay.buffer.hindsight import innermost
 from replay.frame_memory import ActionReplayMemory
 from replay.util.nest import map_structure
 
@@ -63,10 +64,10 @@ class _HoldingSink(_Sink):
 
 
 class _PlainSink(_HoldingSink):
-    def __init__(self, buffer: ReplayBuffer) -> None:
-        super().__init__(list(buffer._schema.specs)[3:])  # After observation, action and reward.
+    def __init__(self, buffer: Adding) -> None:
+        super().__init__(buffer._intake.extras)
         self._buffer = buffer
-        self.num_streams = buffer.num_streams
+        self.num_streams = buffer._streams.num_streams
 
     def _store(self, step: tuple[Any, ...], next_observation: Any, stream: int) -> None:
         observation, action, reward, terminal, *values = step
@@ -112,10 +113,9 @@ class _FrameSink(_Sink):
         )
 
 
-def as_main_api(buffer: Any, first_stream: int) -> Any:
-    """`buffer` itself, or an adapter if it is of another front door."""
-    # A TensorFlow wrapper takes what its memory takes.
-    if isinstance(memory := getattr(buffer, "memory", buffer), ReplayBuffer):
+def sink_for(buffer: Any, first_stream: int) -> Any:
+    """`buffer` itself if it takes rows as Dopamine's classes do, or else an adapter."""
+    if isinstance(memory := innermost(buffer), Adding):
         return _PlainSink(memory)
     if not isinstance(buffer, keyed.ReplayBuffer | ActionReplayMemory):
         return buffer

@@ -44,6 +44,11 @@ class Wrapper(Readable):
 
     def _wrap(self, memory: Any, arguments: dict[str, Any]) -> None:
         self.memory = memory
+        if not (self._has_tuple or hasattr(memory, "_batch_size")):
+            raise TypeError(
+                "wrapped_memory must be a replay.ReplayBuffer, a source such as a Mix, or have "
+                f"Dopamine's sample_transition_batch and get_transition_elements; got {memory!r}."
+            )
         self.batch_size = arguments["batch_size"] if self._has_tuple else memory._batch_size
         self._staging_depth = whole_number("staging_depth", arguments["staging_depth"])
         if self._staging_depth != 1 and not arguments["use_staging"]:
@@ -101,7 +106,10 @@ class Wrapper(Readable):
                 f"In eager mode, {name} would not belong to the same batch as the other tensors. "
                 "Use sample() or transition, each of which draws one whole batch."
             )
-        return self._current_transition()[_SHORTCUTS[name]]
+        transition = self._current_transition()
+        if _SHORTCUTS[name] not in transition:
+            raise AttributeError(f"There are no {name}: the batches hold {', '.join(transition)}.")
+        return transition[_SHORTCUTS[name]]
 
     def _current_transition(self) -> dict[str, Any]:
         """A fresh batch when eager; while tracing, the one batch of each call."""

@@ -2,7 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from replay import ReplayBuffer, drivers, keyed
+from replay import Hindsight, ReplayBuffer, drivers, keyed
 from replay.frame_memory import ActionReplayMemory
 
 
@@ -86,3 +86,21 @@ def test_the_plain_buffer_gets_nests_and_extras_in_order():
     assert (batch["next_state"]["a"] == batch["x"]).all() and (batch["y"] == batch["x"] + 1).all()
     with pytest.raises(ValueError, match=r"extras must give a value for each of \['x', 'y'\]"):
         drivers.ReplayObserver(buffer)(drivers.Trajectory(0, {"a": 0}, 0, (), 1, 0.0, 1.0))
+
+
+def test_steps_reach_the_plain_buffer_through_its_writer():
+    with ReplayBuffer.from_env(Frames(), 40) as buffer:
+        collect(buffer.writer()).flush()
+        assert buffer.get(buffer.valid_keys())["next_state"].ravel().tolist() == [2, 3, 2, 3]
+
+
+def test_steps_reach_the_plain_buffer_through_hindsight():
+    def seen(place):
+        return {"achieved_goal": place, "desired_goal": 9}
+
+    goals = Hindsight(ReplayBuffer(seen(0), 0, 40), lambda got, goal, _: got == goal, share=1)
+    observer = drivers.ReplayObserver(goals)
+    observer(drivers.first(seen(0), 0, (), 0.0, 1.0))
+    observer(drivers.boundary(seen(1), 0, (), 0.0, 1.0))
+    batch = goals.sample(1)
+    assert (batch["state"]["desired_goal"], batch["reward"]) == (1, 1)

@@ -337,6 +337,16 @@ def test_a_plain_buffer_feeds_a_session_which_updates_its_priorities():
     assert set(memory.sample(200)["action"]) == set(range(9)) - set(actions)
 
 
+def test_a_wrapper_says_what_it_lacks_for_a_plain_buffer():
+    buffer = ReplayBuffer(0.0, 0, 10, prioritized=True)
+    with tf.Graph().as_default(), WrappedReplayBuffer(wrapped_memory=buffer) as wrapper:
+        assert hasattr(wrapper, "states") and not hasattr(wrapper, "indices")
+        with pytest.warns(UserWarning, match="use a WrappedPrioritizedReplayBuffer"):
+            wrapper.beta = 0.9
+    with pytest.raises(TypeError, match="wrapped_memory must be"):
+        WrappedReplayBuffer(wrapped_memory=ReplayBuffer)
+
+
 def test_settings_that_a_wrapper_cannot_apply_warn():
     with pytest.warns(UserWarning, match="gamma, storage: no effect"):
         WrappedReplayBuffer(wrapped_memory=plain_memory(), gamma=0.5, batch_size=4, storage="disk")
