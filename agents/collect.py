@@ -1,4 +1,4 @@
-"""Plays a trained agent through a driver, into a replay checkpoint or a record file."""
+"""Plays a trained agent into a replay checkpoint or a record file."""
 
 import statistics
 import tempfile
@@ -9,99 +9,55 @@ from typing import Any, Self
 import numpy as np
 from tqdm import tqdm
 
-from agents.episodes import Game
+from agents.episodes import Move
+from agents.loop import Loop, as_player
 from agents.trained import Trained
+from agents.vector import InProcess
 from replay import OutOfGraphReplayBuffer, drivers
 from replay.core.fields import Field, convert
 from replay.restore import restore_buffer
 from replay.util import atomic, checks
 
 
-class RunEnvironment(drivers.PyEnvironment):
-    """A run's environment behind the time-step protocol, with episodes as the agent knew them.
-
-    A lost life that the agent took for an end is one here too, and the game then goes on.
-    """
-
-    def __init__(self, player: Trained, seeds: np.random.Generator) -> None:
-        agent = player.agent
-        self._environment = player.environment
-        self._limit = player.max_steps_per_episode
-        self._field = Field("observation", agent.observation_shape, agent.observation_dtype)
-        self._num_actions = agent.num_actions
-        self._seeds = seeds
-        self._game: Game | None = None
-        self._observation: Any = None
-        self.returns: list[float] = []  # Of whole games.
-
-    def observation_spec(self) -> drivers.ArraySpec:
-        return drivers.ArraySpec(self._field.shape, self._field.dtype, "observation")
-
-    def action_spec(self) -> drivers.BoundedArraySpec:
-        return drivers.BoundedArraySpec((), np.int32, 0, self._num_actions - 1, "action")
-
-    def _reset(self) -> drivers.TimeStep:
-        if self._game is None or self._game.over:
-            self._game = Game(self._environment, int(self._seeds.integers(2**31)), self._limit)
-            self._see(self._game.first_observation)
-            checks.finite("The observation", self._observation)
-        return drivers.restart(self._observation)
-
-    def _step(self, action: Any) -> drivers.TimeStep:
-        assert self._game is not None
-        step = self._game.step(int(action))
-        self._see(step.observation)
-        if self._game.over:
-            self.returns.append(self._game.total)
-        if step.terminal:
-            return drivers.termination(self._observation, step.reward)
-        checks.finite("The observation", self._observation)
-        build = drivers.truncation if step.ended else drivers.transition
-        return build(self._observation, step.reward)
-
-    def _see(self, observation: Any) -> None:
-        self._observation = convert(self._field, np.array(observation).reshape(self._field.shape))
-
-    def close(self) -> None:
-        getattr(self._environment, "close", lambda: None)()
-
-
 class Collection:
     """`steps` steps of an agent, with unclipped rewards. The last ends its episode as a time limit.
 
+    A lost life that the agent took for an end is one here too, and the game then goes on.
     The agent and its environment are closed with the `with` block.
     """
 
     def __init__(self, player: Trained, steps: int, seed: int, epsilon: float | None) -> None:
-        seeds = np.random.default_rng(seed)
-        self._agent, self._steps = player.agent, steps
-        self._env = RunEnvironment(player, seeds)
-        specs = self._env.time_step_spec(), self._env.action_spec()
-        self._policy = drivers.AgentPolicy(
-            *specs, player.agent, epsilon=epsilon, seed=int(seeds.integers(2**31))
-        )
-        self._episodes = drivers.NumberOfEpisodes()
+        self._player = player
+        self._agent = agent = player.agent
+        self._steps = steps
+        self._seeds = np.random.default_rng(seed)
+        self._field = Field("observation", agent.observation_shape, agent.observation_dtype)
+        self._episodes = 0
+        self._returns: list[float] = []  # Of whole games.
+        if epsilon is not None:
+            agent.epsilon_eval = epsilon
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._env.close()
+        getattr(self._player.environment, "close", lambda: None)()
         self._agent.close()
 
     def summary(self) -> str:
         """The episodes written, and the mean return of the games that were played to their end."""
-        text, returns = f"{self._episodes.result():,} episodes", self._env.returns
+        text, returns = f"{self._episodes:,} episodes", self._returns
         if returns:
             text += f"; mean return {statistics.fmean(returns):.1f} in {len(returns):,} whole games"
         return text
 
     def write_records(self, path: Path) -> None:
         """Writes `path` and its `.spec` file, which get their names only once they are whole."""
-        with (
-            atomic.replacing(path) as new,
-            drivers.TFRecordObserver(new, self._policy.trajectory_spec, True) as observer,
-        ):
+        observation = drivers.ArraySpec(self._field.shape, self._field.dtype, "observation")
+        action = drivers.BoundedArraySpec((), np.int32, 0, self._agent.num_actions - 1, "action")
+        time_step = drivers.time_step_spec(observation)
+        spec = drivers.from_transition(time_step, drivers.PolicyStep(action, (), ()), time_step)
+        with atomic.replacing(path) as new, drivers.TFRecordObserver(new, spec, True) as observer:
             self._play(observer)
 
     def write_checkpoint(self, directory: Path) -> None:
@@ -137,19 +93,33 @@ class Collection:
         )
 
     def _play(self, write: Callable[[drivers.Trajectory], object]) -> None:
-        taken = 0
+        environments = InProcess([self._player.environment])
+        loop = Loop(as_player(self._agent), environments, self._draw_seed, keep_moves=True)
+        for left in tqdm(range(self._steps, 0, -1), unit=" steps", leave=False, disable=None):
+            finished = loop.step(max_steps=self._player.max_steps_per_episode)
+            self._returns += [game.total for game in finished]
+            if left == 1 and loop.games:
+                finished.append(loop.cut(0))
+            for game in finished:
+                for move in game.moves or ():
+                    self._write_move(move, write)
 
-        def observe(row: drivers.Trajectory) -> None:
-            nonlocal taken
-            if not row.is_boundary():
-                taken += 1
-                bar.update()
-            cut = taken == self._steps and not row.is_boundary()
-            write(row.replace(next_step_type=drivers.StepType.LAST) if cut else row)
+    def _draw_seed(self) -> int:
+        return int(self._seeds.integers(2**31))
 
-        observers: list[Any] = [observe, self._episodes]
-        driver = drivers.PyDriver(self._env, self._policy, observers, max_steps=self._steps)
-        with tqdm(total=self._steps, unit=" steps", leave=False, disable=None) as bar:
-            time_step, _ = driver.run(self._env.reset())
-        for observer in observers:
-            observer(drivers.boundary(time_step.observation, 0, (), 0, 1))
+    def _write_move(self, move: Move, write: Callable[[drivers.Trajectory], object]) -> None:
+        before, action, after = move
+        if after.ended:
+            row = drivers.single_step if before.first else drivers.last
+        else:
+            row = drivers.first if before.first else drivers.mid
+        if not after.terminal:
+            checks.finite("The observation", after.observation)
+        discount = 0 if after.terminal else 1
+        write(row(self._frame(before.observation), np.int32(action), (), after.reward, discount))
+        if after.ended:
+            write(drivers.boundary(self._frame(after.observation), np.int32(0), (), 0, 1))
+            self._episodes += 1
+
+    def _frame(self, observation: Any) -> np.ndarray:
+        return convert(self._field, np.reshape(observation, self._field.shape))

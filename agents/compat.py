@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -65,23 +65,43 @@ def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in parameters}
 
 
-def taking_time_limits(agent: Any) -> Any:
-    """Returns the agent, or a stand-in if its `end_episode` lacks some of our arguments."""
-    taken = accepted(agent.end_episode, terminal=False, final_observation=None)
-    return agent if len(taken) == 2 else _DopamineAgent(agent)
+def overridden(instance: Any, base: type, methods: Iterable[str]) -> list[str]:
+    """Returns those of `base`'s methods that a subclass, or the instance itself, has replaced."""
+    return [
+        name
+        for name in methods
+        if getattr(getattr(instance, name), "__func__", None) is not getattr(base, name)
+    ]
 
 
-class _DopamineAgent:
-    """Passes on all calls, and to `end_episode` only the arguments that it has."""
+class ProtocolPlayer:
+    """Lets the loop play an agent through `begin_episode`, `step` and `end_episode`.
+
+    Each of those gets the step's `info` if it has a parameter of that name.
+    """
 
     def __init__(self, agent: Any) -> None:
         self._agent = agent
+        self._takes_info: dict[str, bool] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._agent, name)
+    def choose_actions(self, steps: Mapping[int, Any]) -> list[Any]:
+        step = steps[0]
+        if step.first:
+            return [self._call("begin_episode", step.info, step.observation)]
+        return [self._call("step", step.info, step.reward, step.observation)]
 
-    def end_episode(self, reward: float, **ending: Any) -> None:
-        self._agent.end_episode(reward, **accepted(self._agent.end_episode, **ending))
+    def close_episode(self, stream: int, step: Any) -> None:
+        ending = {} if step.terminal else {"terminal": False, "final_observation": step.observation}
+        ending = accepted(self._agent.end_episode, **ending)
+        self._call("end_episode", step.info, step.reward, **ending)
+
+    def _call(self, name: str, info: Any, *arguments: Any, **options: Any) -> Any:
+        method = getattr(self._agent, name)
+        if name not in self._takes_info:
+            self._takes_info[name] = "info" in inspect.signature(method).parameters
+        if self._takes_info[name]:
+            options["info"] = info
+        return method(*arguments, **options)
 
 
 def priority_weights(priorities: Any) -> np.ndarray:

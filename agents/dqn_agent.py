@@ -1,4 +1,4 @@
-"""DQN, and the loop of acting, storing and learning that every agent shares."""
+"""DQN: how it acts on states and learns from batches. Every other agent extends it."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import logging
 import os
 import random
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import gin
@@ -22,7 +22,7 @@ from agents.learner import Batch, Learner, Roles, compiled
 from agents.persistence import Persistent
 from agents.predicting import Predicting
 from replay.circular_replay_buffer import WrappedReplayBuffer
-from replay.util import atomic, checks
+from replay.util import atomic, checks, nest
 
 # Dopamine's names for the defaults, which suit Atari.
 NATURE_DQN_OBSERVATION_SHAPE = (84, 84)
@@ -45,8 +45,6 @@ class DQNAgent(Configurable, Persistent, Predicting):
     target_convnet: keras.Model
     optimizer: keras.optimizers.Optimizer
     cumulative_gamma: float
-    _observation: Any = None
-    _last_observation: Any = None
 
     def __init__(
         self,
@@ -82,6 +80,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
         entropic_index: float = 0.5,
         alpha: float = 0.1,
         cql_weight: float = 0.0,
+        updates_per_step: int = 1,
         jit_compile: bool = False,
         seed: int | None = None,
     ) -> None:
@@ -130,10 +129,12 @@ class DQNAgent(Configurable, Persistent, Predicting):
         self.entropic_index = self._setting("entropic_index", entropic_index)
         self.alpha = self._setting("alpha", alpha)
         self.cql_weight = self._setting("cql_weight", cql_weight)
+        updates_per_step = self._setting("updates_per_step", updates_per_step)
+        self.updates_per_step = checks.whole_number("updates_per_step", updates_per_step)
 
         self.training_steps = 0
-        self.action = 0
-        self.state = np.zeros((1, *self.observation_shape, self.stack_size), self.observation_dtype)
+        self._clear_streams()
+        self._use_staging = use_staging
         seed = checks.optional_whole_number("seed", checks.plain(seed), 0)
         self._rng = np.random.default_rng(np.random.randint(2**31) if seed is None else seed)
         self._replay = self._build_replay_buffer(use_staging)
@@ -160,45 +161,22 @@ class DQNAgent(Configurable, Persistent, Predicting):
         vars(self).setdefault("cumulative_gamma", self.gamma**self.update_horizon)
         self._warn_of_ignored_arguments()
 
-    # The protocol.
+    def act_on(self, states: Any, infos: Sequence[Mapping[str, Any]] = ()) -> list[int]:
+        """Returns an action for each of the states [B, *obs, K]. It explores, and stores nothing.
 
-    def begin_episode(self, observation: ArrayLike) -> int:
-        """Starts an episode at `observation`, and returns its first action."""
-        self._reset_state()
-        self._record_observation(observation)
-        return self._tick()
-
-    def step(self, reward: float, observation: ArrayLike) -> int:
-        """Takes what the last action brought, and returns the next action."""
-        observation = self._as_observation(observation)
-        self._last_observation = self._observation
-        if not self.eval_mode:
-            self._store_transition(self._observation, self.action, checks.plain(reward), False)
-        self._record_observation(observation)
-        return self._tick()
-
-    def end_episode(
-        self, reward: float, terminal: bool = True, final_observation: ArrayLike | None = None
-    ) -> None:
-        """Ends the episode. At a time limit, pass `terminal=False` and the last observation.
-
-        Without that observation there is nothing to bootstrap from, and the last step is not
-        learned from.
+        `infos` are what the environments gave with the newest observations, if that is known.
         """
-        if self.eval_mode:
-            return
-        reward = checks.plain(reward)
-        if terminal or not self._replay_has("end_episode"):
-            self._store_transition(self._observation, self.action, reward, True)
-        elif final_observation is None:
-            # An override with Dopamine's arguments knows of no other end than a terminal.
-            cut = compat.accepted(self._store_transition, episode_end=True)
-            cut = compat.accepted(self._replay.memory.add, **cut)
-            self._store_transition(self._observation, self.action, reward, not cut, **cut)
-        else:
-            final_observation = self._as_observation(final_observation)
-            self._store_transition(self._observation, self.action, reward, False)
-            self._replay.end_episode(final_observation)
+        if self.exploration_mode == "entropy" and not self.eval_mode:
+            entropy = self.entropy_fn, self.entropic_index, self.alpha
+            policies = [exploration.entropy_policy(v, *entropy) for v in self._values_of(states)]
+            return [int(self._rng.choice(self.num_actions, p=policy)) for policy in policies]
+        epsilon = self.epsilon
+        guesses = [
+            self._rng.integers(self.num_actions) if self._rng.random() < epsilon else None
+            for _ in nest.flatten(states)[0]
+        ]
+        best: Any = self._values_of(states).argmax(axis=1) if None in guesses else guesses
+        return [int(best[i] if guess is None else guess) for i, guess in enumerate(guesses)]
 
     def learn_from(self, batch: Batch) -> None:
         """Takes one training step on a batch from elsewhere, as a buffer's `sample` gives it."""
@@ -288,7 +266,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
             ranked = self._outputs(roles.selector, batch["next_state"], self.noisy)
         return tf.stop_gradient(losses.take_actions(outputs, tf.argmax(self._values(ranked), 1)))
 
-    # The loop.
+    # The buffer and the networks.
 
     def _build_replay_buffer(self, use_staging: bool) -> Any:
         return WrappedReplayBuffer(**self._replay_arguments(use_staging))
@@ -306,18 +284,28 @@ class DQNAgent(Configurable, Persistent, Predicting):
             # The buffer's files are deleted together with the weights that they belong to.
             "checkpoint_duration": None,
             "keep_every": None,
+            # One stream goes without saying, so that gin may bind the number.
+            **({"num_streams": self.num_envs} if self.num_envs > 1 else {}),
         }
 
-    def _replay_has(self, method: str) -> bool:
-        """Tells whether the buffer has a method of ours, which one written for Dopamine lacks."""
-        return hasattr(getattr(self._replay, "memory", self._replay), method)
+    def _fit_replay_to_envs(self) -> None:
+        """Replaces the buffer, unless it has a stream for each environment."""
+        if self._replay is None or getattr(self._replay, "num_streams", 1) == self.num_envs:
+            return
+        self._replay.close()
+        self._replay = self._build_replay_buffer(self._use_staging)
+        if (streams := getattr(self._replay, "num_streams", 1)) != self.num_envs:
+            raise ValueError(
+                f"num_envs is {self.num_envs}, but the agent's buffer has num_streams={streams}. "
+                "In _build_replay_buffer, pass num_streams=self.num_envs."
+            )
 
     def _check_replay(self) -> None:
         """Warns of what the buffer is set up for, and this agent cannot use."""
         if (streams := getattr(self._replay, "num_streams", 1)) > 1:
             warnings.warn(
-                f"The buffer has num_streams={streams}, but an agent plays one environment, so it "
-                f"fills only 1/{streams} of the capacity. Leave num_streams at 1.",
+                f"The buffer has num_streams={streams}, but with one environment an agent fills "
+                f"only 1/{streams} of the capacity. Set Runner.num_envs instead of num_streams.",
                 stacklevel=2,
             )
         if registry.is_set_anywhere("channels_first"):
@@ -347,7 +335,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
 
     def _built_network(self, name: str) -> keras.Model:
         network = self._create_network(name)
-        self._outputs(network, tf.constant(self.state), False)
+        self._outputs(network, tf.constant(self.state[:1]), False)
         return network
 
     def _acting_values(self, states: tf.Tensor, noisy: bool) -> tf.Tensor:
@@ -361,7 +349,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
         return array
 
     def _stack_of(self, observation: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(observation[..., None], self.state.shape)
+        return np.broadcast_to(observation[..., None], self.state[:1].shape)
 
     def _require_usable(self, name: str, values: Any, as_states: Callable[[Any], Any]) -> None:
         """Refuses NaN and infinity, unless a user's own network makes finite values of them."""
@@ -373,39 +361,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
             if is_shipped or not np.isfinite(self._acting_values(states, False)).all():
                 raise
 
-    def _reset_state(self) -> None:
-        self.state = np.zeros_like(self.state)
-
-    def _record_observation(self, observation: ArrayLike) -> None:
-        self._observation = self._as_observation(observation)
-        self.state[..., :-1] = self.state[..., 1:]
-        self.state[0, ..., -1] = self._observation
-
-    def _store_transition(
-        self,
-        last_observation: np.ndarray,
-        action: int,
-        reward: float,
-        is_terminal: bool,
-        **row: Any,
-    ) -> None:
-        self._replay.add(last_observation, action, reward, is_terminal, **row)
-
-    def _tick(self) -> int:
-        if not self.eval_mode:
-            self._train_step()
-        self.action = self._select_action()
-        return self.action
-
-    def _select_action(self) -> int:
-        if self.exploration_mode == "entropy" and not self.eval_mode:
-            policy = exploration.entropy_policy(
-                self._current_values(), self.entropy_fn, self.entropic_index, self.alpha
-            )
-            return int(self._rng.choice(self.num_actions, p=policy))
-        if self._rng.random() < self.epsilon:
-            return int(self._rng.integers(self.num_actions))
-        return int(np.argmax(self._current_values()))
+    # Acting and training.
 
     @property
     def epsilon(self) -> float:
@@ -419,16 +375,30 @@ class DQNAgent(Configurable, Persistent, Predicting):
             self.epsilon_train,
         )
 
-    def _current_values(self) -> np.ndarray:
+    def _values_of(self, states: Any) -> np.ndarray:
+        """Returns the values [B, A] to act on, with the layers' noise while training."""
+        count = len(nest.flatten(states)[0])
+        # Each batch size is compiled anew, so sizes are rounded up to a power of two.
+        size = count if count == self.num_envs else 1 << (count - 1).bit_length()
+        if size > count:
+            states = nest.map_leaves(lambda part: part[np.arange(size) % count], states)
         with tf.device(self.tf_device):
-            return self._act[self.noisy and not self.eval_mode](tf.constant(self.state)).numpy()[0]
+            values = self._act[self.noisy and not self.eval_mode](tf.constant(states))
+        return values.numpy()[:count]
+
+    def _current_values(self) -> np.ndarray:
+        """Returns the values [A] of the first environment's state."""
+        return self._values_of(self.state[:1])[0]
 
     def _train_step(self) -> None:
-        # However short the warm-up, nothing can be sampled before the first window is whole.
-        warm_up = max(self.min_replay_history, self.stack_size + self.update_horizon)
-        if self._replay.memory.add_count > warm_up:
+        """Counts one step of one environment, and does the training that then falls due."""
+        # However short the warm-up, nothing can be sampled before some stream has a whole window.
+        window = self.num_envs * (self.stack_size + self.update_horizon)
+        if self._replay.memory.add_count > max(self.min_replay_history, window):
             if self.training_steps % self.update_period == 0:
-                self._write_summary(self._learn())
+                for _ in range(self.updates_per_step):
+                    sample_losses = self._learn()
+                self._write_summary(sample_losses)
             if self.training_steps % self.target_update_period == 0:
                 self._sync_targets()
         self.training_steps += 1

@@ -2,7 +2,8 @@
 
 `reset()` gives an observation, and `step(action)` gives (observation, reward, done, info).
 `game_over` tells the end of an episode from a lost life, and `info["TimeLimit.truncated"]` tells
-a time limit from a terminal. `seed(n)` makes the next episode depend on n alone.
+a time limit from a terminal. `seed(n)` makes the next episode depend on n alone, and
+`reset_info` is the `info` of the last reset.
 """
 
 import importlib
@@ -47,6 +48,7 @@ class GymPreprocessing:
         self.observation_space: Any = environment.observation_space
         self.action_space: Any = environment.action_space
         self.game_over = False
+        self.reset_info: dict[str, Any] = {}
         self._next_seed: int | None = None
 
     def seed(self, seed: int) -> None:
@@ -55,7 +57,7 @@ class GymPreprocessing:
 
     def reset(self) -> np.ndarray:
         """Starts an episode, and returns its first observation."""
-        observation, _ = self.environment.reset(seed=self._next_seed)
+        observation, self.reset_info = self.environment.reset(seed=self._next_seed)
         self._next_seed = None
         self.game_over = False
         return observation
@@ -82,7 +84,10 @@ def open_environment(create_environment_fn: Callable[..., Any]) -> Any:
     environment = create_environment_fn()
     if isinstance(environment, gymnasium.vector.VectorEnv):
         environment.close()
-        raise ValueError("An agent plays one environment: use gymnasium.make, not make_vec.")
+        raise ValueError(
+            "create_environment_fn makes one environment: use gymnasium.make, not make_vec, and "
+            "set Runner.num_envs."
+        )
     return GymPreprocessing(environment) if isinstance(environment, gymnasium.Env) else environment
 
 

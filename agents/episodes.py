@@ -1,70 +1,121 @@
-"""Playing an environment, and the one place that decides when and how an episode ends."""
+"""Steps and games, and the one place that decides when and how an episode ends."""
 
-from collections.abc import Callable
+import copy
+import dataclasses
+import types
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from agents import compat
+import numpy as np
+
 from agents.environments import TRUNCATED, as_reward
+
+NO_INFO: Mapping[str, Any] = types.MappingProxyType({})
 
 
 class Step(NamedTuple):
-    """What an action brought."""
+    """What an environment shows at the start of an episode, or after an action."""
 
     observation: Any
-    reward: float
-    ended: bool  # The agent's episode ends here.
-    terminal: bool  # Nothing follows. An end that is not terminal is a time limit.
+    reward: float = 0.0
+    info: Mapping[str, Any] = NO_INFO
+    first: bool = False  # The agent's episode starts here.
+    ended: bool = False  # The agent's episode ends here.
+    terminal: bool = False  # Nothing follows. An end that is not terminal is a time limit.
+    over: bool = False  # The game ends here, so the environment needs a reset.
+
+    def at_time_limit(self) -> "Step":
+        """Returns this step as the last of its game. A terminal stays a terminal."""
+        return self._replace(ended=True, over=True)
 
 
+def reset(environment: Any, seed: int | None) -> Step:
+    """Starts a game."""
+    if seed is not None and hasattr(environment, "seed"):
+        environment.seed(seed)
+    observation = environment.reset()
+    return Step(observation, info=getattr(environment, "reset_info", {}), first=True)
+
+
+def step(environment: Any, action: Any) -> Step:
+    """Takes an action."""
+    observation, reward, done, info = environment.step(action)
+    info = info or {}
+    over = bool(getattr(environment, "game_over", done))
+    terminal = bool(done and not info.get(TRUNCATED))
+    return Step(observation, as_reward(reward), info, False, bool(done or over), terminal, over)
+
+
+def clipped(reward: float) -> float:
+    """Returns the nearest reward in [-1, 1]."""
+    return min(max(reward, -1.0), 1.0)
+
+
+def storable(info: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the items of an `info` that a checkpoint can hold: numbers, text and arrays."""
+    return {
+        key: value
+        for key, value in info.items()
+        if isinstance(key, str)
+        and isinstance(value, int | float | str | np.generic | np.ndarray)
+        and np.asarray(value).dtype != object
+    }
+
+
+class Move(NamedTuple):
+    """An action, between the step that it answered and the step that it brought."""
+
+    before: Step
+    action: Any
+    after: Step
+
+
+@dataclasses.dataclass
 class Game:
-    """An environment from a reset until it is `over`, which is after `max_steps` at the latest.
+    """An environment's play from a reset until it is over, after `max_steps` at the latest.
 
     A game holds several of the agent's episodes if the environment calls a lost life an end.
     """
 
-    def __init__(self, environment: Any, seed: int | None, max_steps: int | None) -> None:
-        if seed is not None and hasattr(environment, "seed"):
-            environment.seed(seed)
-        self._environment = environment
-        self._max_steps = max_steps
-        self.first_observation = environment.reset()
-        self.steps = 0
-        self.total = 0.0  # The unclipped return.
-        self.over = False
+    seed: int | None
+    max_steps: float
+    last: Step  # The step that the next action answers, or that ended the game.
+    moves: list[Move] | None = None  # Kept only if this is a list.
+    actions: list[Any] = dataclasses.field(default_factory=list)
+    total: float = 0.0  # The unclipped return.
 
-    def step(self, action: Any) -> Step:
-        """Takes an action. A terminal on the last allowed step counts as a terminal."""
-        observation, reward, done, info = self._environment.step(action)
-        reward = as_reward(reward)
-        self.steps += 1
-        self.total += reward
-        out_of_time = self._max_steps is not None and self.steps >= self._max_steps
-        self.over = bool(getattr(self._environment, "game_over", done) or out_of_time)
-        terminal = bool(done and not (info or {}).get(TRUNCATED))
-        return Step(observation, reward, bool(done or self.over), terminal)
+    def __post_init__(self) -> None:
+        self.last = self._kept(self.last)
 
+    @property
+    def length(self) -> int:
+        """The actions taken so far."""
+        return len(self.actions)
 
-def play_episode(
-    agent: Any,
-    environment: Any,
-    seed: int,
-    max_steps: int,
-    clip_rewards: bool = True,
-    on_step: Callable[[], object] = lambda: None,
-) -> tuple[int, float]:
-    """Plays one game, and returns its length and its unclipped return."""
-    agent = compat.taking_time_limits(agent)
-    game = Game(environment, seed, max_steps)
-    action = agent.begin_episode(game.first_observation)
-    while True:
-        observation, reward, ended, terminal = game.step(action)
-        on_step()
-        if clip_rewards:
-            reward = min(max(reward, -1.0), 1.0)
-        if terminal:
-            agent.end_episode(reward)
-        elif ended:
-            agent.end_episode(reward, terminal=False, final_observation=observation)
-        if game.over:
-            return game.steps, game.total
-        action = agent.begin_episode(observation) if ended else agent.step(reward, observation)
+    def note(self, action: Any, result: Step) -> Step:
+        """Takes what an action brought, and returns it with the time limit applied."""
+        self.actions.append(action)
+        self.total += result.reward
+        if self.length >= self.max_steps:
+            result = result.at_time_limit()
+        result = self._kept(result)
+        if self.moves is not None:
+            self.moves.append(Move(self.last, action, result))
+        goes_on = result.ended and not result.over
+        self.last = Step(result.observation, info=result.info, first=True) if goes_on else result
+        return result
+
+    def cut(self) -> Step | None:
+        """Ends the game now. Returns the step that ends the agent's episode, if one is open."""
+        if self.last.first:
+            return None
+        self.last = self.last.at_time_limit()
+        if self.moves:
+            self.moves[-1] = self.moves[-1]._replace(after=self.last)
+        return self.last
+
+    def _kept(self, seen: Step) -> Step:
+        if self.moves is None:
+            return seen
+        # An environment may write its next observation into the same array.
+        return seen._replace(observation=copy.deepcopy(seen.observation))

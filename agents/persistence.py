@@ -12,25 +12,22 @@ import numpy as np
 from agents import learner
 from agents.runs import archive, layout
 from agents.runs.checkpointer import load_buffer
+from agents.stepping import Stepping
 from replay import checkpoint
 from replay.util import paths
 
 _log = logging.getLogger(__name__)
 
 
-class Persistent:
+class Persistent(Stepping):
     """The checkpointing half of `DQNAgent`, which sets the attributes below."""
 
-    state: np.ndarray
-    action: int
     training_steps: int
     allow_partial_reload: bool
     max_tf_checkpoints_to_keep: int
     _learner: learner.Learner
-    _replay: Any
     _rng: np.random.Generator
     _seeds: keras.random.SeedGenerator
-    _observation: np.ndarray
     _manages_files = True
 
     def bundle_and_checkpoint(
@@ -54,8 +51,7 @@ class Persistent:
             self._replay.save(os.fspath(directory), iteration_number)
             self._remove_old_files(directory, iteration_number)
         return {
-            "state": self.state.copy(),
-            "action": self.action,
+            **self._streams.bundle(),
             "training_steps": self.training_steps,
             "generator": self._rng.bit_generator.state,
         }
@@ -79,12 +75,13 @@ class Persistent:
             _log.warning("%s", error)
             return False
         learner.restore(self._variables(), saved)
-        for key, value in (bundle_dictionary or {}).items():
+        rest = dict(bundle_dictionary or {})
+        self._streams.restore(rest)
+        for key, value in rest.items():
             if key == "generator":
                 self._rng.bit_generator.state = value
             elif key in vars(self):
                 setattr(self, key, value.copy() if isinstance(value, np.ndarray) else value)
-        self._observation = self.state[0, ..., -1].copy()
         return True
 
     def get_weights(self) -> list[np.ndarray]:

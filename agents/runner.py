@@ -15,11 +15,11 @@ import numpy as np
 import tensorflow as tf
 from tqdm import tqdm
 
-from agents import compat, devices
+from agents import compat, devices, vector
 from agents.atari import create_atari_environment
 from agents.config import parameters, registry
-from agents.environments import open_environment
-from agents.episodes import play_episode
+from agents.episodes import Game
+from agents.loop import Loop, Quota, as_player
 from agents.reporting import Reporter
 from agents.runs import layout, lock
 from agents.runs.checkpointer import Checkpointer
@@ -63,6 +63,8 @@ class Runner:
         keep_every: int | None = None,
         deterministic_ops: bool = True,
         log_shard_size: int | None = None,
+        num_envs: int = 1,
+        env_processes: int = 0,
     ) -> None:
         checks.at_least(0, num_iterations=num_iterations, training_steps=training_steps, seed=seed)
         checks.at_least(0, evaluation_steps=evaluation_steps, replay_save_period=replay_save_period)
@@ -88,6 +90,8 @@ class Runner:
         self._replay_save_period = checks.plain(replay_save_period)
         self._show_progress = fine_grained_print_to_console
         self._seed = checks.optional_whole_number("seed", checks.plain(seed), 0)
+        self._num_envs = checks.whole_number("num_envs", num_envs)
+        self._env_processes = checks.whole_number("env_processes", env_processes, 0, self._num_envs)
         self._stop = StopRequest()
         self._unsaved = False
         self._run = RunDirectory(base_dir)
@@ -160,16 +164,33 @@ class Runner:
         create_agent_fn: Callable[..., Any],
         resources: contextlib.ExitStack,
     ) -> None:
-        self._environment = open_environment(create_environment_fn)
-        resources.callback(getattr(self._environment, "close", lambda: None))
+        environments = self._open_environments(create_environment_fn, resources)
         writer = self._reporter.summary_writer
         self._agent = create_agent_fn(self._environment, summary_writer=writer)
         resources.callback(getattr(self._agent, "close", lambda: None))
+        player = as_player(self._agent, self._num_envs)
+        self._loop = Loop(player, environments, self._draw_seed, self._clip_rewards)
         end_episode = getattr(self._agent, "end_episode", None)  # An offline agent needs none.
         if end_episode and not compat.accepted(end_episode, terminal=False):
             _log.warning(
                 "The agent's end_episode has no `terminal`, so a time limit counts as one."
             )
+
+    def _open_environments(
+        self, create: Callable[..., Any], resources: contextlib.ExitStack
+    ) -> vector.Environments:
+        """Opens those to play, and `_environment`, whose spaces the agent is built for."""
+        if self._env_processes:
+            workers = vector.InWorkers(create, self._num_envs, self._env_processes)
+            resources.callback(workers.close)
+            self._environment = vector.opened(create, resources)
+            return workers
+        environments = [vector.opened(create, resources) for _ in range(self._num_envs)]
+        self._environment = environments[0]
+        return vector.InProcess(environments)
+
+    def _draw_seed(self) -> int:
+        return int(self._rng.integers(2**31))
 
     def _settings(self) -> dict[str, str]:
         """Returns gin's operative settings, and those that matter even if gin did not set them."""
@@ -198,8 +219,8 @@ class Runner:
 
     def _open_log(self, shard_size: int) -> ReplayLog:
         sizes = shard_size, self._max_steps_per_episode, self._progress.training_steps
-        agent = compat.taking_time_limits(self._agent)
-        return ReplayLog(self._run.path, agent, self._environment.observation_space, *sizes)
+        space = self._environment.observation_space
+        return ReplayLog(self._run.path, self._agent, space, *sizes, self._clip_rewards)
 
     # Playing.
 
@@ -223,46 +244,56 @@ class Runner:
         self._reporter.publish(self._progress, self._agent)
 
     def _run_train_phase(self) -> None:
-        phase = self._progress.current.train
         self._agent.eval_mode = False
-        left = math.inf
-        if self._max_training_steps is not None:
-            left = self._max_training_steps - self._progress.training_steps
-        wanted = self._training_steps - phase.steps
-        with self._bar("train", self._training_steps, phase.steps) as bar:
-            while min(wanted, left) > 0:
-                steps = self._play(phase, int(min(self._max_steps_per_episode, left)), bar)
-                wanted, left = wanted - steps, left - steps
+        self._play_phase("train", self._progress.current.train, self._training_steps)
 
     def _run_eval_phase(self) -> None:
-        phase, episodes = self._progress.current.eval, self._evaluation_episodes
         self._agent.eval_mode = True
-        total = self._evaluation_steps if episodes is None else None
-        with self._bar("eval", total, phase.steps) as bar:
-            while (
-                phase.steps < self._evaluation_steps
-                if episodes is None
-                else len(phase.lengths) < episodes
-            ):
+        total = self._evaluation_steps if self._evaluation_episodes is None else None
+        self._play_phase("eval", self._progress.current.eval, total)
+
+    def _play_phase(self, name: str, phase: Phase, total: int | None) -> None:
+        # Every game that starts is played out. Dropping those still open would favour short ones.
+        with self._bar(name, total, phase.steps) as bar:
+            while self._loop.games or self._quota(phase).new_games(self._loop) > 0:
                 self._play(phase, self._max_steps_per_episode, bar)
 
+    def _quota(self, phase: Phase) -> Quota:
+        """Returns what is left of the phase, apart from the games under way."""
+        if self._agent.eval_mode:
+            if self._evaluation_episodes is None:
+                return Quota(steps=self._evaluation_steps - phase.steps)
+            return Quota(games=self._evaluation_episodes - len(phase.lengths))
+        budget = (self._max_training_steps or math.inf) - self._progress.training_steps
+        return Quota(steps=min(self._training_steps - phase.steps, budget), budget=budget)
+
     def _play(self, phase: Phase, max_steps: int, bar: tqdm) -> int:
-        """Plays one episode, records it in `phase`, and returns its length."""
-        if self._stop.signal_number is not None:
-            bar.close()
-            self._exit(self._stop.signal_number)
-        start, seed = time.perf_counter(), int(self._rng.integers(2**31))
-        logged = self._replay_log is not None and not self._agent.eval_mode
-        player = self._replay_log if logged else self._agent
-        steps, total = play_episode(
-            player, self._environment, seed, max_steps, self._clip_rewards, bar.update
-        )
-        phase.lengths.append(steps)
-        phase.returns.append(total)
-        phase.seconds += time.perf_counter() - start
-        self._unsaved = True
-        bar.set_postfix_str(f"last return {total:g}", refresh=False)
-        return steps
+        """Plays until a game ends, records it in `phase`, and returns its length."""
+        loop, quota = self._loop, self._quota(phase)
+        loop.keep_moves = self._replay_log is not None and not self._agent.eval_mode
+        finished: list[Game] = []
+        while not finished:
+            if self._stop.signal_number is not None and not loop.games:
+                bar.close()
+                self._exit(self._stop.signal_number)
+            start, before = time.perf_counter(), loop.open_steps
+            # A subclass that calls this gets its game, whatever the quota.
+            new_games = max(quota.new_games(loop), not loop.games)
+            finished = loop.step(new_games, max_steps, quota.budget - before)
+            length = sum(game.length for game in finished)
+            bar.update(loop.open_steps + length - before)
+            phase.seconds += time.perf_counter() - start
+            self._unsaved = True
+        for game in finished:
+            self._record(phase, game)
+        bar.set_postfix_str(f"last return {game.total:g}", refresh=False)
+        return length
+
+    def _record(self, phase: Phase, game: Game) -> None:
+        phase.lengths.append(game.length)
+        phase.returns.append(game.total)
+        if self._replay_log is not None and not self._agent.eval_mode:
+            self._replay_log.write(game)
 
     def _save(self, save_replay: bool, interrupted: bool = False) -> None:
         if self._replay_log is not None:

@@ -170,7 +170,9 @@ PLACES = """
     replay.offline
     agents.checks agents.compat agents.console agents.devices agents.environments agents.exploration
     agents.learner agents.losses agents.networks agents.predicting agents.video
-    agents.atari agents.config agents.episodes agents.optimizers
+    agents.atari agents.config agents.episodes agents.frame_stack agents.optimizers
+    agents.stepping agents.vector
+    agents.loop
     agents.runs
     agents.configurable agents.frame_memory agents.persistence agents.reporting agents.study
     agents.dqn_agent agents.runner

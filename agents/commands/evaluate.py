@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _play(player: Any, seeds: list[int], video: Any) -> list[tuple[int, float]]:
     # These import Gymnasium, which the other commands can do without.
-    from agents.episodes import play_episode
+    from agents.loop import play_episode
     from agents.video import filming
 
     results: list[tuple[int, float]] = []

@@ -51,13 +51,6 @@ class ApexAgent(DQNAgent):
         self.learn_from(batch)
         return True
 
-    def observe(self, observation: Any, first: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """Moves the state on. Returns the observation as it is stored, and the action values."""
-        if first:
-            self._reset_state()
-        self._record_observation(observation)
-        return self._observation, self._current_values()
-
     def close(self) -> None:
         if self._replay is not None:
             super().close()
@@ -78,7 +71,7 @@ class ApexAgent(DQNAgent):
     def _ignored_parameters(self) -> set[str]:
         exploring = {"epsilon_fn", "epsilon_train", "epsilon_decay_period", "exploration_mode"}
         entropy = {"entropy_fn", "entropic_index", "alpha"}
-        pacing = {"min_replay_history", "update_period"}
+        pacing = {"min_replay_history", "update_period", "updates_per_step"}
         return super()._ignored_parameters() | exploring | entropy | pacing
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import time
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,7 +12,10 @@ from agents import console
 from agents.distributed.board import Report
 from agents.distributed.priorities import PrioritizingWriter
 from agents.environments import open_environment
-from agents.episodes import play_episode
+from agents.episodes import Step
+from agents.frame_stack import FrameStack
+from agents.loop import Loop
+from agents.vector import InProcess
 from replay.distributed import Writer
 from replay.distributed.cluster import import_ray
 
@@ -26,52 +30,74 @@ class Job(NamedTuple):
     clip_rewards: bool
     pull_period: int
     block_size: int
+    num_envs: int
 
 
 class Collector:
     """An actor, so that the learner can end it. `run` returns only by failing."""
 
     def run(
-        self, job: Job, number: int, epsilon: float, seed: int, writer: Writer, board: Any
+        self, job: Job, number: int, epsilon: float, seed: int, writers: list[Writer], board: Any
     ) -> NoReturn:
-        environment, agent = _build(job)
+        environments, agent = _build(job)
         rng = np.random.default_rng(seed)
-        rows = PrioritizingWriter(writer, agent.update_horizon, agent.gamma, job.block_size)
-        player, puller = Player(agent, rows, epsilon, rng), Puller(agent, board, job.pull_period)
+        window = agent.update_horizon, agent.gamma
+        rows = [PrioritizingWriter(writer, *window, job.block_size) for writer in writers]
+        player = Player(agent, rows, epsilon, rng)
+        loop = Loop(player, environments, lambda: int(rng.integers(2**31)), job.clip_rewards)
+        puller = Puller(agent, board, job.pull_period)
         puller.wait_for_weights()
         while True:
-            limits = int(rng.integers(2**31)), job.max_steps_per_episode, job.clip_rewards
-            steps, total = play_episode(player, environment, *limits, puller.count_step)
-            board.report.remote(Report(number, steps, total))
+            for game in loop.step(max_steps=job.max_steps_per_episode):
+                board.report.remote(Report(number, game.length, game.total))
+            for _ in range(job.num_envs):
+                puller.count_step()
 
 
 class Player:
     """Acts with a fixed epsilon, and hands each step over with the values that it acted on."""
 
     def __init__(
-        self, agent: Any, rows: PrioritizingWriter, epsilon: float, rng: np.random.Generator
+        self,
+        agent: Any,
+        rows: Sequence[PrioritizingWriter],
+        epsilon: float,
+        rng: np.random.Generator,
     ) -> None:
-        self._agent, self._rows, self._epsilon, self._rng = agent, rows, epsilon, rng
+        self._agent = agent
+        self._rows = rows  # One for each stream.
+        self._epsilon = epsilon
+        self._rng = rng
+        observed = agent.observation_shape, agent.observation_dtype
+        self._frames = FrameStack(*observed, agent.stack_size, len(rows))
+        self._unanswered: dict[int, tuple[Any, np.ndarray, int]] = {}  # Observation, values, action
 
-    def begin_episode(self, observation: Any) -> int:
-        return self._act(*self._agent.observe(observation, first=True))
+    def choose_actions(self, steps: Mapping[int, Step]) -> list[int]:
+        for stream, step in steps.items():
+            if step.first:
+                self._frames.clear(stream)
+            else:
+                self._rows[stream].add(*self._unanswered[stream], step.reward, False)
+        actions = []
+        for stream, observation, values in self._observe(steps):
+            explores = self._rng.random() < self._epsilon
+            actions.append(int(self._rng.integers(len(values)) if explores else values.argmax()))
+            self._unanswered[stream] = observation, values, actions[-1]
+        return actions
 
-    def step(self, reward: float, observation: Any) -> int:
-        self._rows.add(*self._last, reward, False)
-        return self._act(*self._agent.observe(observation))
+    def close_episode(self, stream: int, step: Step) -> None:
+        self._rows[stream].add(*self._unanswered[stream], step.reward, step.terminal)
+        if not step.terminal:
+            ((_, observation, values),) = self._observe({stream: step})
+            self._rows[stream].end_episode(observation, values)
 
-    def end_episode(
-        self, reward: float, terminal: bool = True, final_observation: Any = None
-    ) -> None:
-        self._rows.add(*self._last, reward, terminal)
-        if not terminal:
-            self._rows.end_episode(*self._agent.observe(final_observation))
-
-    def _act(self, observation: np.ndarray, values: np.ndarray) -> int:
-        explores = self._rng.random() < self._epsilon
-        action = int(self._rng.integers(len(values)) if explores else values.argmax())
-        self._last = observation, values, action
-        return action
+    def _observe(self, steps: Mapping[int, Step]) -> list[tuple[int, Any, np.ndarray]]:
+        """Moves the states on. Returns each stream, its observation as stored, and its values."""
+        observations = [self._agent._as_observation(step.observation) for step in steps.values()]
+        for stream, observation in zip(steps, observations, strict=True):
+            self._frames.push(stream, observation)
+        values = self._agent._values_of(self._frames.of(list(steps)))
+        return list(zip(steps, observations, values, strict=True))
 
 
 class Puller:
@@ -101,7 +127,7 @@ class Puller:
 
 
 def _build(job: Job) -> tuple[Any, Any]:
-    """The environment and the agent, on one thread of the CPU."""
+    """The environments and the agent, on one thread of the CPU."""
     console.load_tensorflow()
     import tensorflow as tf
 
@@ -114,5 +140,5 @@ def _build(job: Job) -> tuple[Any, Any]:
         importlib.import_module(module)
     Loader().load_text(job.gin_config)
     create_environment_fn, create_agent_fn = import_ray().cloudpickle.loads(job.makers)
-    environment = open_environment(create_environment_fn)
-    return environment, create_agent_fn(environment, summary_writer=None)
+    environments = [open_environment(create_environment_fn) for _ in range(job.num_envs)]
+    return InProcess(environments), create_agent_fn(environments[0], summary_writer=None)

@@ -65,8 +65,9 @@ class Crew:
 
     def _start(self, number: int) -> None:
         actor, seed = self._class.remote(), int(self._rng.integers(2**31))
-        writer = self._memory.writer(number, self._job.block_size, timeout=None)
-        arguments = self._job, number, self._epsilons[number], seed, writer, self._board
+        streams = range(number * self._job.num_envs, (number + 1) * self._job.num_envs)
+        writers = [self._memory.writer(s, self._job.block_size, timeout=None) for s in streams]
+        arguments = self._job, number, self._epsilons[number], seed, writers, self._board
         self._running[actor.run.remote(*arguments)] = number, actor
 
     def _replace(self, call: Any) -> None:

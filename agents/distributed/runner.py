@@ -64,7 +64,8 @@ class ApexRunner(Runner):
                 "Set create_agent.agent_name = 'apex'."
             )
         self._makers = import_ray().cloudpickle.dumps((create_environment_fn, create_agent_fn))
-        self._memory = self._agent.open_replay(len(self._epsilons), self._address)
+        writers = len(self._epsilons) * self._num_envs
+        self._memory = self._agent.open_replay(writers, self._address)
 
     def _ignored_parameters(self) -> set[str]:
         return super()._ignored_parameters() | {"log_shard_size"}
@@ -77,8 +78,9 @@ class ApexRunner(Runner):
         """Started on first use, which is after any checkpoint is loaded."""
         episodes = self._max_steps_per_episode, self._clip_rewards
         config = registry.own_modules(), gin.config_str()
-        job = Job(*config, self._makers, *episodes, self._pull_period, self._block_size)
-        seed = int(self._rng.integers(2**31))
+        sizes = self._pull_period, self._block_size, self._num_envs
+        job = Job(*config, self._makers, *episodes, *sizes)
+        seed = self._draw_seed()
         crew = Crew(job, self._epsilons, self._memory, self._collector_options, seed)
         assert self._resources is not None
         self._resources.callback(crew.close)

@@ -1,16 +1,19 @@
 """Playing episodes through preprocessors into a frame memory, with each action repeated."""
 
 import inspect
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from agents.environments import GymPreprocessing, as_reward
-from agents.episodes import Game
+from agents.episodes import Step
 from agents.frame_memory.preprocessors import Preprocessor
+from agents.loop import Loop
+from agents.vector import InProcess
 from replay.frame_memory import ActionReplayMemory
 from replay.util import checks
 
@@ -71,20 +74,31 @@ class Player:
         after_step: Callable[[], None] = lambda: None,
     ) -> tuple[float, int]:
         """Plays one episode, and returns its unprocessed return and its length in steps."""
-        preprocessor = self._preprocessor
-        preprocessor.reset()
-        game = Game(self._env, None, max_steps)
-        state = preprocessor.process_state_for_memory(game.first_observation)
-        while not game.over:
-            action = choose(state)
-            step = game.step(action)
-            if self._memory is not None:
-                self._memory.append(state, action, preprocessor.process_reward(step.reward))
-            state = preprocessor.process_state_for_memory(step.observation)
-            if self._memory is not None and step.ended:
-                self._memory.end_episode(state, step.terminal)
-            after_step()
-        return game.total, game.steps
+        self._choose = choose
+        self._after_step = after_step
+        self._preprocessor.reset()
+        loop = Loop(self, InProcess([self._env]), lambda: None)
+        while not (finished := loop.step(max_steps=max_steps or math.inf)):
+            pass
+        return finished[0].total, finished[0].length
+
+    def choose_actions(self, steps: Mapping[int, Step]) -> list[int]:
+        self._take(steps[0])
+        self._action = self._choose(self._state)
+        return [self._action]
+
+    def close_episode(self, stream: int, step: Step) -> None:
+        self._take(step)
+
+    def _take(self, step: Step) -> None:
+        preprocessor, memory = self._preprocessor, self._memory
+        if memory is not None and not step.first:
+            memory.append(self._state, self._action, preprocessor.process_reward(step.reward))
+        self._state: Any = preprocessor.process_state_for_memory(step.observation)
+        if memory is not None and step.ended:
+            memory.end_episode(self._state, step.terminal)
+        if not step.first:
+            self._after_step()
 
 
 def memory_burn_in(

@@ -1,16 +1,24 @@
 """Keeps a second process out of a run's directory."""
 
+import io
 import os
 import sys
 from pathlib import Path
-from typing import BinaryIO
 
 from agents.runs import layout
+from replay.util import forks
 
 
-def acquire(directory: Path) -> BinaryIO:
+class _LockFile(io.FileIO):
+    def leave_to_parent(self) -> None:
+        """A forked child shares the lock, and would hold it after the run's process has died."""
+        self.close()
+
+
+def acquire(directory: Path) -> io.FileIO:
     """Returns a file that holds the lock until it is closed, or until this process dies."""
-    file = (directory / layout.LOCK).open("a+b", buffering=0)
+    file = _LockFile(directory / layout.LOCK, "a+")
+    forks.on_fork(file.leave_to_parent)
     file.seek(0)
     try:
         _lock(file.fileno())

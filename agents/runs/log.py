@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from agents.episodes import Game, clipped
 from replay import OutOfGraphReplayBuffer, checkpoint
 from replay.checkpoint.saved import open_checkpoint
 from replay.core.episodes import STEP
@@ -13,16 +13,24 @@ from replay.offline import shards
 
 
 class ReplayLog:
-    """Stands between the runner and the agent. A shard is a replay checkpoint of whole episodes.
+    """Takes each game once it is over. A shard is a replay checkpoint of whole episodes.
 
     It is closed by the first episode that takes it to `shard_size` rows. `steps` is how many the
     run has taken: what the log holds beyond them came after the run's checkpoint, and is dropped.
     """
 
     def __init__(
-        self, run: Path, agent: Any, space: Any, shard_size: int, longest_episode: int, steps: int
+        self,
+        run: Path,
+        agent: Any,
+        space: Any,
+        shard_size: int,
+        longest_episode: int,
+        steps: int,
+        clip_rewards: bool,
     ) -> None:
-        self._directory, self._agent = run / shards.LOGS, agent
+        self._directory = run / shards.LOGS
+        self._clip_rewards = clip_rewards
         self._shape = tuple(getattr(agent, "observation_shape", space.shape))
         self._dtype = getattr(agent, "observation_dtype", space.dtype)
         self._stack_size = getattr(agent, "stack_size", 1)
@@ -32,24 +40,24 @@ class ReplayLog:
         self._first_steps = self._rewind()
         self._reopen_newest()
 
-    def begin_episode(self, observation: ArrayLike) -> int:
-        if self._buffer is None:
-            self._first_steps.append(self._steps)
-            self._buffer = self._new_buffer(self._shard_size)
-        return self._note(observation, self._agent.begin_episode(observation))
-
-    def step(self, reward: float, observation: ArrayLike) -> int:
-        self._add(reward, False)
-        return self._note(observation, self._agent.step(reward, observation))
-
-    def end_episode(self, reward: float, **ending: Any) -> None:
-        self._agent.end_episode(reward, **ending)
-        buffer = self._add(reward, ending.get("terminal", True))
-        if "final_observation" in ending:
-            buffer.end_episode(np.reshape(ending["final_observation"], self._shape))
-        if buffer.add_count >= self._shard_size:
-            self.flush()
-            self._buffer = None
+    def write(self, game: Game) -> None:
+        """Adds a game's moves. A game that has none leaves a gap, after which a shard starts."""
+        if not game.moves:
+            self._close_shard()
+            self._steps += game.length
+            return
+        for before, action, after in game.moves:
+            if self._buffer is None:
+                self._first_steps.append(self._steps)
+                self._buffer = self._new_buffer(self._shard_size)
+            reward = clipped(after.reward) if self._clip_rewards else after.reward
+            self._buffer.add(self._frame(before.observation), action, reward, after.terminal)
+            self._steps += 1
+            self._unsaved = True
+            if after.ended and not after.terminal:
+                self._buffer.end_episode(self._frame(after.observation))
+            if after.ended and self._buffer.add_count >= self._shard_size:
+                self._close_shard()
 
     def flush(self) -> None:
         """Writes the shard that is being filled. Call it before each of the run's checkpoints."""
@@ -58,15 +66,12 @@ class ReplayLog:
             self._buffer.save(self._directory, len(self._first_steps) - 1)
             self._unsaved = False
 
-    def _note(self, observation: ArrayLike, action: int) -> int:
-        self._pending = np.array(observation).reshape(self._shape), action
-        return action
+    def _close_shard(self) -> None:
+        self.flush()
+        self._buffer = None
 
-    def _add(self, reward: float, terminal: bool) -> OutOfGraphReplayBuffer:
-        assert self._buffer is not None
-        self._buffer.add(*self._pending, reward, terminal)
-        self._steps, self._unsaved = self._steps + 1, True
-        return self._buffer
+    def _frame(self, observation: Any) -> np.ndarray:
+        return np.reshape(observation, self._shape)
 
     def _new_buffer(self, rows: int) -> OutOfGraphReplayBuffer:
         return OutOfGraphReplayBuffer._without_gin(

@@ -18,6 +18,7 @@ FIXED = frozenset(
         "network",
         "noisy",
         "num_atoms",
+        "num_envs",
         "observation_dtype",
         "observation_shape",
         "observed_indices",

@@ -144,7 +144,7 @@ def test_two_estimators_value_each_others_choice_and_act_on_their_maximum():
 
 def test_entropy_exploration_draws_from_its_policy_and_evaluation_is_greedy():
     with tiny.agent(exploration_mode="entropy", entropic_index=2, epsilon_eval=0) as agent:
-        agent._current_values = lambda: np.array([0.9, 1.0])
+        agent._values_of = lambda states: np.array([[0.9, 1.0]])
         assert np.mean([agent._select_action() for _ in range(1000)]) == pytest.approx(
             0.75, abs=0.05
         )

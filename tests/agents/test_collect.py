@@ -1,7 +1,6 @@
 """`replay collect`, and the environment that it plays."""
 
 import io
-import types
 
 import numpy as np
 import pytest
@@ -69,7 +68,8 @@ def test_the_actions_are_those_of_the_agents_own_loop(command, run, tmp_path):
             agent.begin_episode(seen) if first else agent.step(0, seen)
             for seen, first in zip(rows.observation[:-1], rows.is_first(), strict=False)
         ]
-    assert actions == rows.action[:-1].tolist()
+    # No action is taken on a final observation.
+    assert np.where(rows.is_boundary()[:-1], 0, actions).tolist() == rows.action[:-1].tolist()
 
 
 def test_data_is_replaced_only_on_request_and_a_seed_decides_it(command, tmp_path):
@@ -124,12 +124,11 @@ class TwoLives:
         return [self.steps], 5, self.steps % 2 == 0, {}
 
 
-def test_a_lost_life_ends_an_episode_but_not_the_game():
-    agent = types.SimpleNamespace(
-        observation_shape=(), observation_dtype=np.dtype(np.uint8), num_actions=1
-    )
-    env = collect.RunEnvironment(trained.Trained(agent, TwoLives(), 99), np.random.default_rng(0))
-    steps = stacked([env.step(0) for _ in range(7)])
-    assert steps.step_type.tolist() == [0, 1, 2, 0, 1, 2, 0]
-    assert steps.observation.tolist() == [0, 1, 2, 2, 3, 4, 0]
-    assert env.returns == [20]
+def test_a_lost_life_ends_an_episode_but_not_the_game(tmp_path):
+    player = trained.Trained(tiny.agent(eval_mode=True), TwoLives(), 99)
+    with collect.Collection(player, 5, 0, None) as playing:
+        playing.write_records(tmp_path / "a.tfrecord")
+    rows = rows_of(tmp_path / "a.tfrecord")
+    assert rows.step_type.tolist() == [0, 1, 2, 0, 1, 2, 0, 2]
+    assert rows.observation[:, 0].tolist() == [0, 1, 2, 2, 3, 4, 0, 1]
+    assert playing.summary() == "3 episodes; mean return 20.0 in 1 whole games"

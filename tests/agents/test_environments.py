@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import agents
 from agents.environments import TRUNCATED
-from agents.episodes import play_episode
+from agents.loop import play_episode
 
 
 def recording_agent(action=0):

@@ -109,7 +109,7 @@ def test_shards_that_are_not_the_runs_are_left_alone(tmp_path):
     shutil.copytree(tiny.DATA / "dopamine/dqn_replay_like", tmp_path / "replay_logs")
     before = tiny.snapshot(tmp_path)
     with pytest.raises(FileExistsError, match="not this run's"):
-        ReplayLog(tmp_path, None, gymnasium.spaces.Box(0, 1), 50, 15, 0)
+        ReplayLog(tmp_path, None, gymnasium.spaces.Box(0, 1), 50, 15, 0, True)
     assert tiny.snapshot(tmp_path) == before
 
 

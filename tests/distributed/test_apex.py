@@ -20,6 +20,7 @@ from agents.distributed.agent import error_of_huber
 from agents.distributed.board import Board, Weights
 from agents.distributed.collector import Player, Puller
 from agents.distributed.crew import Crew
+from agents.episodes import Step
 from agents.runs.directory import RunDirectory
 from replay import WrappedPrioritizedReplayBuffer
 from replay.distributed import connect
@@ -122,7 +123,7 @@ def test_a_collector_plays_with_its_epsilon_and_with_the_weights_that_it_pulls(r
     agents.load_gin_configs(["apex_cartpole"], [SMALL])
     agent = agents.create_agent(agents.create_gym_environment())
     board = ray.remote(Board).options(num_cpus=0).remote()
-    puller, observation = Puller(agent, board, period=2), np.zeros(4)
+    puller, first = Puller(agent, board, period=2), Step(np.zeros(4), first=True)
 
     def publish(version, bias):
         weights = [np.zeros_like(each) for each in agent.get_weights()]
@@ -130,8 +131,8 @@ def test_a_collector_plays_with_its_epsilon_and_with_the_weights_that_it_pulls(r
         ray.get(board.publish.remote(Weights(version, ray.put(weights))))
 
     def share_of_action_1(epsilon):
-        player = Player(agent, None, epsilon, np.random.default_rng(0))
-        return np.mean([player.begin_episode(observation) for _ in range(400)])
+        player = Player(agent, [None], epsilon, np.random.default_rng(0))
+        return np.mean([player.choose_actions({0: first}) for _ in range(400)])
 
     publish(0, [1, 0])
     puller.wait_for_weights()

@@ -1,0 +1,141 @@
+"""The one loop, which plays any number of environments for training, evaluating and collecting."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from agents import compat, episodes
+from agents.episodes import Game, Step
+from agents.stepping import PROTOCOL, Stepping
+from agents.vector import Environments, InProcess
+
+
+class Player(Protocol):
+    """Whatever acts in the loop. A stream is an environment's number."""
+
+    def choose_actions(self, steps: Mapping[int, Step]) -> list[Any]:
+        """Returns an action for each of some streams, given the newest step of each."""
+
+    def close_episode(self, stream: int, step: Step) -> None:
+        """Takes the step that ends a stream's episode, which needs no action."""
+
+
+class Loop:
+    """Plays a game in each environment. Between two calls of `step` it can stop at any point.
+
+    `draw_seed` gives each game's seed. With `keep_moves`, each game remembers all that happened.
+    """
+
+    def __init__(
+        self,
+        player: Player,
+        environments: Environments,
+        draw_seed: Callable[[], int | None],
+        clip_rewards: bool = False,
+        keep_moves: bool = False,
+    ) -> None:
+        self.games: dict[int, Game] = {}  # Those under way, by stream.
+        self._player = player
+        self._environments = environments
+        self._draw_seed = draw_seed
+        self._clip_rewards = clip_rewards
+        self.keep_moves = keep_moves
+
+    @property
+    def open_steps(self) -> int:
+        """The steps taken in the games that are under way."""
+        return sum(game.length for game in self.games.values())
+
+    def step(
+        self, new_games: float = math.inf, max_steps: float = math.inf, budget: float = math.inf
+    ) -> list[Game]:
+        """Takes one action in each game, and returns the games that are then over.
+
+        First it starts up to `new_games`, of `max_steps` at most, in idle environments.
+        No more than `budget` actions are taken, and if that uses it up, every game is cut.
+        """
+        self._start(min(new_games, budget - len(self.games)), max_steps)
+        streams = sorted(self.games)[: int(min(max(budget, 0), len(self.games)))]
+        finished = self._advance(streams) if streams else []
+        if budget <= len(streams):
+            finished += [self.cut(stream) for stream in sorted(self.games)]
+        return finished
+
+    def cut(self, stream: int) -> Game:
+        """Ends a stream's game now, as at a time limit."""
+        game = self.games.pop(stream)
+        if last := game.cut():
+            self._player.close_episode(stream, self._as_seen(last))
+        return game
+
+    def _start(self, count: float, max_steps: float) -> None:
+        idle = len(self._environments) - len(self.games)
+        if (count := min(count, idle)) <= 0:
+            return
+        streams = (stream for stream in itertools.count() if stream not in self.games)
+        seeds = {stream: self._draw_seed() for stream in itertools.islice(streams, int(count))}
+        for stream, first in self._environments.call(episodes.reset, seeds).items():
+            moves: list[Any] | None = [] if self.keep_moves else None
+            self.games[stream] = Game(seeds[stream], max_steps, first, moves)
+
+    def _advance(self, streams: list[int]) -> list[Game]:
+        seen = {stream: self._as_seen(self.games[stream].last) for stream in streams}
+        actions = dict(zip(streams, self._player.choose_actions(seen), strict=True))
+        finished = []
+        for stream, result in self._environments.call(episodes.step, actions).items():
+            result = self.games[stream].note(actions[stream], result)
+            if result.ended:
+                self._player.close_episode(stream, self._as_seen(result))
+            if result.over:
+                finished.append(self.games.pop(stream))
+        return finished
+
+    def _as_seen(self, step: Step) -> Step:
+        if self._clip_rewards and abs(step.reward) > 1:
+            return step._replace(reward=episodes.clipped(step.reward))
+        return step
+
+
+class Quota(NamedTuple):
+    """How much is to be played. The games under way count towards it."""
+
+    steps: float = math.inf  # Games start until there are this many steps.
+    games: float = math.inf
+    budget: float = math.inf  # Games are cut at this many steps.
+
+    def new_games(self, loop: Loop) -> float:
+        """Returns how many games may start now."""
+        # Each game takes at least one step more, those under way too.
+        return min(self.steps - loop.open_steps, self.games) - len(loop.games)
+
+
+def as_player(agent: Any, num_envs: int = 1) -> Player:
+    """Returns the agent, or a stand-in if it has its own version of Dopamine's protocol."""
+    if isinstance(agent, Stepping):
+        agent.set_num_envs(num_envs)
+        if not compat.overridden(agent, Stepping, PROTOCOL):
+            return agent
+    elif num_envs > 1:
+        raise ValueError(
+            f"{type(agent).__name__} plays one environment, so num_envs cannot be {num_envs}. "
+            "Extend DQNAgent."
+        )
+    return compat.ProtocolPlayer(agent)
+
+
+def play_episode(
+    agent: Any,
+    environment: Any,
+    seed: int,
+    max_steps: int,
+    clip_rewards: bool = True,
+    on_step: Callable[[], object] = lambda: None,
+) -> tuple[int, float]:
+    """Plays one game, and returns its length and its unclipped return."""
+    loop = Loop(as_player(agent), InProcess([environment]), lambda: seed, clip_rewards)
+    while True:
+        finished = loop.step(max_steps=max_steps)
+        on_step()
+        if finished:
+            return finished[0].length, finished[0].total

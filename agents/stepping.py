@@ -1,0 +1,220 @@
+"""How an agent follows its environments: it stacks their frames, stores their steps, and trains."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
+
+from agents import compat
+from agents.episodes import NO_INFO, Step, storable
+from agents.frame_stack import FrameStack
+from replay.util import checks, nest
+
+PROTOCOL = ("begin_episode", "step", "end_episode")
+# Hooks that say which stream they are about. It is left out for stream 0, as Dopamine's lack it.
+_STREAM_HOOKS = ("_reset_state", "_record_observation", "_store_transition")
+
+
+class Streams:
+    """Where each environment's episode stands."""
+
+    def __init__(self, shape: Any, dtype: Any, stack_size: int, count: int) -> None:
+        self.frames = FrameStack(shape, dtype, stack_size, count)
+        self.observations: list[Any] = [None] * count  # The newest one,
+        self.infos: list[Mapping[str, Any]] = [NO_INFO] * count  # what came with it,
+        self.actions = [0] * count  # and the action that answered it.
+
+    def bundle(self) -> dict[str, Any]:
+        """Returns a copy of all this, for a checkpoint. The first two names are Dopamine's."""
+        infos = [storable(info) for info in self.infos]
+        shared = {"state": self.frames.states, "action": self.actions[0]}
+        return copy.deepcopy({**shared, "streams": {"actions": self.actions, "infos": infos}})
+
+    def restore(self, bundle: dict[str, Any]) -> None:
+        """Takes what `bundle` gave out of a larger bundle. Format 1 has no "streams"."""
+        self.frames.states = copy.deepcopy(bundle.pop("state", self.frames.states))
+        if streams := copy.deepcopy(bundle.pop("streams", None)):
+            self.actions = streams["actions"]
+            self.infos = streams["infos"]
+        self.actions[0] = bundle.pop("action", self.actions[0])
+        self.observations = [self.frames.newest(stream) for stream in range(len(self.actions))]
+
+
+class Stepping:
+    """The half of `DQNAgent` that knows of episodes. Each environment is a stream of the buffer.
+
+    The loop calls `choose_actions` and `close_episode`. Dopamine's protocol is their case of one
+    environment. The algorithm has the attributes and methods that are declared below.
+    """
+
+    observation_shape: Any
+    observation_dtype: Any
+    stack_size: int
+    eval_mode: bool
+    _replay: Any
+
+    if TYPE_CHECKING:
+
+        def act_on(self, states: Any, infos: Sequence[Mapping[str, Any]] = ()) -> list[int]: ...
+        def _as_observation(self, observation: Any) -> Any: ...
+        def _train_step(self) -> None: ...
+        def _fit_replay_to_envs(self) -> None: ...
+
+    num_envs = 1
+    _last_observation: Any = None
+
+    # One environment.
+
+    def begin_episode(self, observation: ArrayLike, info: Mapping[str, Any] | None = None) -> int:
+        """Starts an episode at `observation`, and returns its first action."""
+        return self.choose_actions({0: Step(observation, info=info or NO_INFO, first=True)})[0]
+
+    def step(
+        self, reward: float, observation: ArrayLike, info: Mapping[str, Any] | None = None
+    ) -> int:
+        """Takes what the last action brought, and returns the next action."""
+        return self.choose_actions({0: Step(observation, checks.plain(reward), info or NO_INFO)})[0]
+
+    def end_episode(
+        self,
+        reward: float,
+        terminal: bool = True,
+        final_observation: ArrayLike | None = None,
+        info: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Ends the episode. At a time limit, pass `terminal=False` and the last observation.
+
+        Without that observation there is nothing to bootstrap from, and the last step is not
+        learned from.
+        """
+        last = Step(final_observation, checks.plain(reward), info or NO_INFO)
+        self.close_episode(0, last._replace(ended=True, terminal=terminal))
+
+    # Any number of environments.
+
+    def set_num_envs(self, count: int) -> None:
+        """Prepares a new agent to play `count` environments, with a stream of the buffer each."""
+        count = checks.whole_number("num_envs", count)
+        if count == self.num_envs:
+            return
+        unfit = compat.overridden(self, Stepping, [*PROTOCOL, "_select_action"])
+        unfit += [h for h in _STREAM_HOOKS if not compat.accepted(getattr(self, h), stream=0)]
+        if unfit:
+            raise ValueError(
+                f"{type(self).__name__}.{unfit[0]} is written for one environment, so num_envs "
+                f'cannot be {count}. See "Many environments" in docs/training.md.'
+            )
+        self.num_envs = count
+        self._fit_replay_to_envs()
+        self._clear_streams()
+
+    def choose_actions(self, steps: Mapping[int, Step]) -> list[int]:
+        """Takes the newest step of some streams, trains as much as they earn, and acts in each."""
+        for stream, step in steps.items():
+            self._follow_step(stream, step)
+        if not self.eval_mode:
+            for _ in steps:
+                self._train_step()
+        streams = list(steps)
+        actions = [self._select_action()] if self.num_envs == 1 else self._select_actions(streams)
+        for stream, action in zip(streams, actions, strict=True):
+            self._streams.actions[stream] = action
+        return actions
+
+    def close_episode(self, stream: int, step: Step) -> None:
+        """Takes the step that ends a stream's episode."""
+        if self.eval_mode:
+            return
+        if step.terminal or not self._replay_has("end_episode"):
+            self._store_step(stream, step, True)
+        elif step.observation is None:
+            # An override with Dopamine's arguments knows of no other end than a terminal.
+            cut = compat.accepted(self._store_transition, episode_end=True)
+            cut = compat.accepted(self._replay.memory.add, **cut)
+            self._store_step(stream, step, not cut, **cut)
+        else:
+            final_observation = self._as_observation(step.observation)
+            self._store_step(stream, step, False)
+            self._replay.end_episode(final_observation, **_naming(stream))
+
+    # What each stream is at.
+
+    @property
+    def state(self) -> Any:
+        """The states that the agent acts on, one for each environment: [N, *obs, K]."""
+        return self._streams.frames.states
+
+    @state.setter
+    def state(self, states: Any) -> None:
+        self._streams.frames.states = states
+
+    @property
+    def action(self) -> int:
+        """The last action in the first environment."""
+        return self._streams.actions[0]
+
+    @action.setter
+    def action(self, action: int) -> None:
+        self._streams.actions[0] = action
+
+    @property
+    def _observation(self) -> Any:
+        return self._streams.observations[0]
+
+    @_observation.setter
+    def _observation(self, observation: Any) -> None:
+        self._streams.observations[0] = observation
+
+    def _clear_streams(self) -> None:
+        observed = self.observation_shape, self.observation_dtype
+        self._streams = Streams(*observed, self.stack_size, self.num_envs)
+
+    # The parts of a step, which a subclass may replace.
+
+    def _follow_step(self, stream: int, step: Step) -> None:
+        observation = step.observation
+        if step.first:
+            self._reset_state(**_naming(stream))
+        else:
+            observation = self._as_observation(observation)  # A bad one must change nothing.
+            self._last_observation = self._streams.observations[stream]
+            if not self.eval_mode:
+                self._store_step(stream, step, False)
+        self._streams.infos[stream] = step.info
+        self._record_observation(observation, **_naming(stream))
+
+    def _reset_state(self, stream: int = 0) -> None:
+        # New arrays, since a caller may have kept the last episode's state.
+        self.state = nest.map_leaves(lambda states: states.copy(), self.state)
+        self._streams.frames.clear(stream)
+
+    def _record_observation(self, observation: ArrayLike, stream: int = 0) -> None:
+        self._streams.observations[stream] = self._as_observation(observation)
+        self._streams.frames.push(stream, self._streams.observations[stream])
+
+    def _store_step(self, stream: int, result: Step, is_terminal: bool, **row: Any) -> None:
+        """Stores a stream's last observation and action, now that their `result` is known."""
+        observation, action = self._streams.observations[stream], self._streams.actions[stream]
+        row |= _naming(stream)
+        self._store_transition(observation, action, result.reward, is_terminal, **row)
+
+    def _store_transition(
+        self, last_observation: Any, action: int, reward: float, is_terminal: bool, **row: Any
+    ) -> None:
+        self._replay.add(last_observation, action, reward, is_terminal, **row)
+
+    def _select_action(self) -> int:
+        return self._select_actions([0])[0]
+
+    def _select_actions(self, streams: list[int]) -> list[int]:
+        infos = [self._streams.infos[stream] for stream in streams]
+        return self.act_on(self._streams.frames.of(streams), infos)
+
+    def _replay_has(self, method: str) -> bool:
+        """Tells whether the buffer has a method of ours, which one written for Dopamine lacks."""
+        return hasattr(getattr(self._replay, "memory", self._replay), method)
+
+
+def _naming(stream: int) -> dict[str, int]:
+    return {"stream": stream} if stream else {}
