@@ -194,6 +194,26 @@ def test_buffer_size_counts_transitions_however_short_episodes_become(size, stor
         assert_same_transitions(*(model.replay_buffer for model in models))
 
 
+@pytest.mark.parametrize("size", [1, 3, 12])
+def test_exactly_the_newest_transitions_are_drawn_after_every_step(size):
+    random = np.random.default_rng(0)
+    buffer = replay.sb3.ReplayBuffer(size, spaces.Box(0, 999, (4,)), BUTTONS, stack_size=4)
+    for step in range(120):
+        stack = step + np.arange(4)
+        buffer.add(stack, stack + 1, 0, step, random.random() < step / 100, [{}])
+        np.random.seed(0)
+        assert buffer.sample(200).rewards.unique().tolist() == list(range(step + 1))[-size:]
+
+
+def test_draws_follow_the_seed_that_the_model_was_last_given():
+    model = model_for(noise(), {}).learn(60)
+    batches = []
+    for seed in (1, 2, 1):
+        model.set_random_seed(seed)
+        batches.append(model.replay_buffer.sample(20).rewards.tolist())
+    assert batches[0] == batches[2] != batches[1]
+
+
 @pytest.mark.parametrize("normalized", [False, True])
 def test_n_step_returns_are_theirs_also_where_rewards_are_clipped(normalized):
     def make_env():
