@@ -4,12 +4,14 @@ import contextlib
 import math
 import os
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from replay.checkpoint import names, writer
+from replay.checkpoint.background import Saves
 from replay.checkpoint.loader import CheckedLoad
 from replay.checkpoint.picklable import Picklable
 from replay.checkpoint.saved import open_of_kind
@@ -79,6 +81,7 @@ class ActionReplayMemory(Picklable):
             newest_first=True,
         )
         self._engine: Engine | None = None
+        self._saves = Saves()
         self._lock = forks.new_lock()  # Guards `_engine`, and is taken before the engine's own.
 
     @property
@@ -196,22 +199,31 @@ class ActionReplayMemory(Picklable):
 
     def clear(self) -> None:
         """Empties the memory and frees its storage. The next frame may have any shape."""
-        with self._lock:
+        with self._saves.closing(), self._lock:
             engine = self._engine
             self._engine = None
             if engine:
                 engine.close()
 
-    def save(self, directory: Location | Folder, number: int) -> None:
-        """Writes a checkpoint, which replaces any of that number only once it is whole."""
+    def save(
+        self, directory: Location | Folder, number: int, *, wait: bool = True
+    ) -> Future[None] | None:
+        """Writes a checkpoint, which replaces any of that number only once it is whole.
+
+        With `wait=False` it returns a future, as `replay.ReplayBuffer.save` does.
+        """
         suffix = whole_number("number", number, 0)
+        self._saves.wait()  # Other threads go on meanwhile.
         with self._lock:
             engine = self._engine or self._new_engine(())
             with engine.lock:
-                writer.save(directory, suffix, engine, self._settings())
+                return writer.save(
+                    self._saves, directory, suffix, engine, self._settings(), wait=wait
+                )
 
     def load(self, directory: Location | Folder, suffix: int | str) -> None:
         """Replaces the content and the generator's state, or raises and changes nothing."""
+        self._saves.settle()
         saved = open_of_kind(directory, suffix, _KIND)
         saved.require_settings(self._settings())
         shape = saved.file(names.column("observation")).column_header().shape[1:]

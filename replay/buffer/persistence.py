@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from replay.checkpoint import writer
@@ -14,9 +15,10 @@ from replay.util.paths import Location
 
 def save(
     buffer: Any, directory: Location | Folder, number: int, settings: dict[str, Any], **options: Any
-) -> None:
+) -> Future[None] | None:
     """`settings` are all that decides what a batch holds. `options` are those of `writer.save`."""
     suffix = whole_number("The checkpoint's number", number, -math.inf)
+    buffer._saves.wait()  # Other threads go on meanwhile.
     with buffer._areas.lock:
         staged = buffer._areas.snapshot()
         if any(len(queue) > 3 for area in staged for queue in area):  # A request with options.
@@ -26,7 +28,9 @@ def save(
             state |= {"staged": staged, "dropped_updates": buffer.dropped_updates}
             if buffer._engine.priorities is not None:
                 state["beta"] = buffer.beta
-            writer.save(directory, suffix, buffer._engine, settings, state, **options)
+            return writer.save(
+                buffer._saves, directory, suffix, buffer._engine, settings, state, **options
+            )
 
 
 def load(

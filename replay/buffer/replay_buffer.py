@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from replay.buffer.requests import Readable, Request
 from replay.buffer.schema import Schema, Spec, Stacking
 from replay.buffer.source import Areas, Plan, Source
 from replay.buffer.updates import Updates
+from replay.checkpoint.background import Saves
 from replay.checkpoint.picklable import Picklable
 from replay.checkpoint.saved import TRANSITIONS, open_of_kind
 from replay.core.batches import Batch
@@ -145,6 +147,7 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
         self._drain: Drain | None = None  # Made with the first writer.
         self._randomness = engine.randomness
         self._areas = Areas()
+        self._saves = Saves()
         self._reader = Reader(engine, schema)
         self._updates = Updates(self._reader)
         self._batch_size = whole_number("batch_size", batch_size)
@@ -319,9 +322,15 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
 
     # Checkpoints and closing.
 
-    def save(self, directory: Location | Folder, number: int) -> None:
-        """Writes a checkpoint, which replaces any of that number only once it is whole."""
-        persistence.save(self, directory, number, self._settings(), version=2)
+    def save(
+        self, directory: Location | Folder, number: int, *, wait: bool = True
+    ) -> Future[None] | None:
+        """Writes a checkpoint, which replaces any of that number only once it is whole.
+
+        With `wait=False` it returns a future, and a thread writes the buffer as it is at this call.
+        An error that nobody reads there is raised by the next `save`, `load` or `close`.
+        """
+        return persistence.save(self, directory, number, self._settings(), version=2, wait=wait)
 
     def load(
         self,
@@ -336,15 +345,17 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
         `keep` says which rows to take if not all fit: "newest" or "oldest". With `strict`, the
         checkpoint must have the buffer's stack size.
         """
+        self._saves.settle()
         saved = open_of_kind(directory, number, TRANSITIONS)
         description.require_fit(saved, self._schema, strict)
         persistence.load(self, saved, self._settings(), True, keep, self._recall_latest)
 
     def close(self) -> None:
-        """Shuts out the writers, deletes the files of disk storage, and frees spare arrays."""
+        """Shuts out the writers, waits for any save, and frees disk storage and spare arrays."""
         if self._drain is not None:
             self._drain.close()
-        self._engine.close()
+        with self._saves.closing():
+            self._engine.close()
 
     def __enter__(self) -> Self:
         return self

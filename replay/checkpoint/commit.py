@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Iterable
 from typing import BinaryIO, Self
 
-from replay.checkpoint import manifest, names
+from replay.checkpoint import background, manifest, names
 from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError
 from replay.checkpoint.manifest import Manifest
 from replay.util.folders import Folder, Location, open_folder
@@ -102,8 +102,9 @@ def _remove(folder: Folder, suffix: str, items: Iterable[str] = ()) -> None:
 
 
 def remove(directory: Location, suffix: int | str) -> None:
-    """Deletes a replay checkpoint, or what is left of it. No save may be running there."""
+    """Deletes a replay checkpoint, or what is left of it. No other process may be saving there."""
     folder = open_folder(directory)
+    background.wait_for(folder)
     _recover(folder)
     _remove(folder, names.check_suffix(suffix))
 

@@ -39,6 +39,8 @@ def resume(randomness: Randomness, state: dict[str, Any]) -> None:
 class _MemoryFolder(Folder):
     """Each file is the list of its writes. Pickle stores only once the one for unused rows."""
 
+    is_lasting = False
+
     def __init__(self, files: dict[str, list[bytes]]) -> None:
         super().__init__("<pickle>")
         self.files = files

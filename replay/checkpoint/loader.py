@@ -189,6 +189,17 @@ class CheckedLoad:
         except BaseException:
             self._engine.clear()
             raise
+        self._offer_for_reuse()
+
+    def _offer_for_reuse(self) -> None:
+        """If every row went to the slot that it had, the next save can take members from here."""
+        saved = self._saved
+        is_alike = self._layout.capacity == self._engine.ring.capacity
+        if isinstance(saved, Ours) and saved.folder.is_lasting and is_alike:
+            snapshot = self._engine.snapshot()
+            snapshot.close()
+            snapshot.files = saved.as_earlier()
+            self._engine.follow(snapshot)
 
     def _apply_bookkeeping(self) -> None:
         engine = self._engine

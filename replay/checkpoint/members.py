@@ -8,6 +8,7 @@ import errno
 import functools
 import os
 import struct
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -25,11 +26,14 @@ _BYTES_IN_FLIGHT = 32 << 20
 T = TypeVar("T")
 
 
-def in_order(jobs: Iterable[Callable[[], T]], job_bytes: int) -> Iterator[T]:
-    """The results of `jobs`, which run on threads, only a few of them ahead of the consumer."""
+def in_order(jobs: Iterable[Callable[[], T]], job_bytes: int, share: float = 1) -> Iterator[T]:
+    """The results of `jobs`, which run on a `share` of the cores, only a few ahead of their use."""
+    workers = min(16, int(share * (os.cpu_count() or 1)))
+    if workers <= 1 or not threading.main_thread().is_alive():  # At exit, a pool takes no work.
+        yield from (job() for job in jobs)
+        return
     ahead = max(1, min(32, _BYTES_IN_FLIGHT // max(1, job_bytes)))
     pending: collections.deque[Future[T]] = collections.deque()
-    workers = min(16, os.cpu_count() or 1)
     with ThreadPoolExecutor(workers, "replay-gzip") as pool:
         for job in jobs:
             try:

@@ -4,6 +4,7 @@ import warnings
 from typing import Any, ClassVar
 
 from replay.checkpoint import frozen
+from replay.checkpoint.background import Saves
 from replay.core.randomness import Randomness
 from replay.util.folders import Folder
 
@@ -15,11 +16,13 @@ class Picklable:
         _OWN: The attributes that `_thaw` sets. All others, such as a subclass's, are pickled.
         _arguments: The constructor's, as plain values and without a seed.
         _randomness: The buffer's generator.
+        _saves: Those that it runs in the background.
     """
 
     _OWN: ClassVar[frozenset[str]]
     _arguments: dict[str, Any]
     _randomness: Randomness
+    _saves: Saves
 
     def _freeze(self, folder: Folder) -> None:
         """Writes checkpoint 0, without calling anything that a subclass may have replaced."""
@@ -30,7 +33,7 @@ class Picklable:
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        own = self._OWN | {"_arguments", "_randomness"}
+        own = self._OWN | {"_arguments", "_randomness", "_saves"}
         attributes = {name: value for name, value in vars(self).items() if name not in own}
         state = frozen.freeze(self._freeze, self._randomness)
         return state | {"arguments": self._arguments, "attributes": attributes}

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.checkpoint import manifest, members, names, npy, pickles, trees
+from replay.checkpoint import background, manifest, members, names, npy, pickles, trees
 from replay.checkpoint.errors import CheckpointMismatchError, damaged, missing, reading
 from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES, File, ListedFile, PlainFile
+from replay.checkpoint.reuse import Earlier
 from replay.core.fields import Field
 from replay.util import forks
 from replay.util.folders import Folder, Location, open_folder
@@ -109,6 +110,11 @@ class Ours(Saved):
         self._manifest, self.manifest_path = manifest.read(folder, name), folder.path(name)
         self.format = f"{manifest.FORMAT} {self._manifest.version}"
         self.items, self.settings = list(self._manifest.items), self._manifest.settings
+
+    def as_earlier(self) -> Earlier:
+        """What a save needs to take members from these files."""
+        level = self.settings.get("compression_level")
+        return Earlier(self.folder.absolute(), self.suffix, self._manifest.items, level)
 
     def require_settings(self, settings: dict[str, Any]) -> None:
         for name, value in settings.items():
@@ -211,6 +217,7 @@ class Dopamines(Saved):
 def open_checkpoint(directory: Location | Folder, suffix: int | str) -> Ours | Dopamines:
     """Files that carry our mark need their manifest; a set with no mark at all is Dopamine's."""
     folder, suffix = open_folder(directory), names.check_suffix(suffix)
+    background.wait_for(folder)
     present = folder.names()
     if names.journal(suffix) in present:
         return Ours(folder, suffix, present, names.journal(suffix))

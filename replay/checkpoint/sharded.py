@@ -10,8 +10,8 @@ import os
 import re
 from typing import Any
 
+from replay.checkpoint import background, names, survey
 from replay.checkpoint import commit as single
-from replay.checkpoint import names, survey
 from replay.checkpoint.errors import (
     CheckpointMismatchError,
     DamagedCheckpointError,
@@ -83,12 +83,12 @@ def read(directory: Location, suffix: str) -> Index:
 
 def list_checkpoints(directory: Location) -> list[str]:
     """The suffixes that have any replay file in a folder, whole or not, lowest number first."""
-    suffixes = {*single.list_checkpoints(directory), *_suffixes(directory)}
+    suffixes = {*_suffixes(directory), *single.list_checkpoints(directory)}
     return sorted(suffixes, key=lambda text: (int(text) if text.isdecimal() else -1, text))
 
 
 def remove(directory: Location, suffix: int | str) -> None:
-    """Deletes a replay checkpoint, or what is left of it. No save may be running there."""
+    """Deletes a replay checkpoint, or what is left of it. No other process may be saving there."""
     single.remove(directory, suffix)
     if str(suffix) in _suffixes(directory):
         folder = open_folder(directory)
@@ -138,7 +138,8 @@ def _index_name(suffix: str) -> str:
 
 
 def _suffixes(directory: Location) -> set[str]:
-    matches = map(_PART.fullmatch, open_folder(directory).names())
+    background.wait_for(folder := open_folder(directory))
+    matches = map(_PART.fullmatch, folder.names())
     return {match["suffix"] for match in matches if match}
 
 

@@ -1,23 +1,25 @@
 """Writing an engine, and what its front door adds, as a checkpoint."""
 
-import functools
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping
+import contextlib
+import copy
+from collections.abc import Generator, Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from replay.checkpoint import members, names, npy, pickles, trees
+from replay.checkpoint import background, names, npy, pickles, trees
 from replay.checkpoint.commit import Transaction
 from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES
 from replay.checkpoint.manifest import Manifest, Member
+from replay.checkpoint.packing import Packer
+from replay.checkpoint.reuse import Earlier, Run
 from replay.core.engine import Engine
-from replay.core.ring import overlaps
+from replay.core.snapshots import Snapshot
 from replay.util.folders import Folder, open_folder
 from replay.util.paths import Location
 
-Parts = Iterable[tuple[bytes, Member]]
+_BACKGROUND_SHARE = 0.25  # Of the cores. The others are left to the caller.
 
 
 def encode_attribute(name: str, value: Any) -> bytes:
@@ -35,6 +37,7 @@ def encode_attribute(name: str, value: Any) -> bytes:
 
 
 def save(
+    saves: background.Saves,
     directory: Location | Folder,
     suffix: int | str,
     engine: Engine,
@@ -45,22 +48,31 @@ def save(
     level: int = 1,
     retires: str | None = None,
     version: int = 1,
-) -> None:
+    wait: bool = True,
+) -> Future[None] | None:
     """Saves `engine`, whose lock the caller holds. Every front door saves through this.
 
     Args:
+        saves: The front door's earlier ones, which this one follows.
         settings: The front door's, as JSON values.
         state: Its own state, as a tree that may hold arrays.
-        items: Its further files, each in pieces.
+        items: Its further files, each in pieces that no later change affects.
         retires: The suffix of a checkpoint to delete, once this one is whole.
         version: The lowest version of the format that can describe the files.
+        wait: If False, a thread writes the files, and its future is returned.
     """
-    folder = open_folder(directory)
+    folder = open_folder(directory) if wait else open_folder(directory).absolute()
     suffix = names.check_suffix(suffix)
+    if folder.is_lasting:  # A pickle is no place for the error of a save.
+        saves.settle()
+        background.wait_for(folder)
     ring = engine.ring
     priorities = engine.priorities
-    engine.before_reading()
-    settings = settings | {"num_streams": ring.num_streams, "padding": engine.padding}
+    settings = copy.deepcopy(settings) | {
+        "num_streams": ring.num_streams,
+        "padding": engine.padding,
+        "compression_level": level,
+    }
     if lost := {n: f.dtype.name for n, f in ring.fields.items() if npy.on_disk(f.dtype) != f.dtype}:
         settings["dtypes"] = lost
     state = (state or {}) | {
@@ -73,23 +85,26 @@ def save(
     records: list[bytes] = []
     tree = trees.encode(state, records)
     _check_size("staged batches", sum(map(len, records)), MAX_ITEM_BYTES)
-    columns = {names.column(name): column.rows for name, column in ring.columns.items()}
-    columns[names.FLAGS] = engine.episodes.flags
-    if priorities is not None:
-        columns[names.PRIORITIES] = priorities.raw
+    blobs = {**(items or {}), names.STATE: records}
+    content = Manifest("", settings, tree, {}, retires, version)
+    snapshot = engine.snapshot()
 
-    with Transaction(folder, suffix) as transaction:
-        save_id = transaction.save_id
-        files = {
-            item: _column_parts(rows, ring.capacity, ring.written(), save_id, level)
-            for item, rows in columns.items()
-        }
-        files |= {
-            item: _blob_parts(pieces, save_id, level) for item, pieces in (items or {}).items()
-        }
-        files[names.STATE] = _blob_parts(records, save_id, level)
-        listed = {item: _write(transaction, item, parts) for item, parts in files.items()}
-        transaction.commit(Manifest(save_id, settings, tree, listed, retires, version))
+    def write() -> None:
+        try:
+            _write_files(folder, suffix, snapshot, blobs, content, 1 if wait else _BACKGROUND_SHARE)
+        finally:
+            snapshot.close()
+
+    try:
+        if folder.is_lasting:
+            engine.follow(snapshot)
+        if not wait:
+            return saves.start(folder, write, then=snapshot.detach)
+        write()
+        return None
+    except BaseException:  # Or else adds would wait for a reader that never comes.
+        snapshot.close()
+        raise
 
 
 def _check_size(name: str, size: int, limit: int) -> None:
@@ -97,49 +112,37 @@ def _check_size(name: str, size: int, limit: int) -> None:
         raise ValueError(f"Cannot save {name}: {size:,} bytes, where loading allows {limit:,}.")
 
 
-def _write(transaction: Transaction, item: str, parts: Parts) -> list[Member]:
+def _write_files(
+    folder: Folder,
+    suffix: str,
+    snapshot: Snapshot,
+    blobs: Mapping[str, Iterable[bytes]],
+    content: Manifest,
+    share: float,
+) -> None:
+    """Lists the files in `content`, and commits it. It works on a `share` of the cores."""
+    level = content.settings["compression_level"]
+    # Those that the caller may be waiting for come first.
+    columns = {names.FLAGS: snapshot.flags}
+    if snapshot.priorities is not None:
+        columns[names.PRIORITIES] = snapshot.priorities
+    for name in sorted(snapshot.columns, key=lambda name: name not in snapshot.lent):
+        columns[names.column(name)] = snapshot.columns[name]
+    with Transaction(folder, suffix) as transaction:
+        content.save_id = save_id = transaction.save_id
+        packer = Packer(save_id, level, share, snapshot.earlier_files)
+        for item, blocks in columns.items():
+            content.items[item] = _write(transaction, item, packer.column(item, blocks))
+        for item, pieces in blobs.items():
+            content.items[item] = _write(transaction, item, packer.blob(pieces))
+        transaction.commit(content)
+    snapshot.files = Earlier(folder.absolute(), suffix, content.items, level)
+
+
+def _write(transaction: Transaction, item: str, runs: Generator[Run, None, None]) -> list[Member]:
     listed = []
-    with transaction.create(item) as file:
-        for data, member in parts:
+    with transaction.create(item) as file, contextlib.closing(runs):
+        for data, members in runs:
             file.write(data)
-            listed.append(member)
+            listed += members
     return listed
-
-
-def _blob_parts(blobs: Iterable[bytes], save_id: str, level: int) -> Iterator[tuple[bytes, Member]]:
-    yield members.marked(b"", save_id)
-    for blob in blobs:
-        for start in range(0, len(blob), members.RAW_BYTES):
-            yield members.deflate(blob[start : start + members.RAW_BYTES], level)
-
-
-def _column_parts(
-    rows: Any, capacity: int, written: list[range], save_id: str, level: int
-) -> Iterator[tuple[bytes, Member]]:
-    """The npy header, then members of whole rows. Those never written are one member, repeated."""
-    yield members.marked(npy.encode_header((capacity, *rows.shape[1:]), rows.dtype), save_id)
-    row_bytes = math.prod(rows.shape[1:]) * rows.dtype.itemsize
-    step = max(1, members.RAW_BYTES // max(1, row_bytes))
-    starts = range(0, capacity if row_bytes else 0, step)
-    blocks = (range(start, min(start + step, capacity)) for start in starts)
-    for used, run in itertools.groupby(blocks, lambda block: bool(overlaps(written, block))):
-        if used:
-            jobs = (functools.partial(_deflate_rows, rows, block, written, level) for block in run)
-            yield from members.in_order(jobs, step * row_bytes)
-        else:
-            yield from (members.zeros(len(block) * row_bytes) for block in run)
-
-
-def _deflate_rows(
-    rows: Any, block: range, written: list[range], level: int
-) -> tuple[bytes, Member]:
-    parts = overlaps(written, block)
-    if sum(map(len, parts)) == len(block):
-        values = rows[block.start : block.stop]
-    else:
-        values = np.zeros((len(block), *rows.shape[1:]), rows.dtype)
-        for part in parts:
-            values[part.start - block.start : part.stop - block.start] = rows[
-                part.start : part.stop
-            ]
-    return members.deflate(values.reshape(-1).view(np.uint8), level)

@@ -5,6 +5,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +27,7 @@ from replay.compat.state import AssignableState
 from replay.compat.views import StoreView, get_range
 from replay.core.batches import Batch
 from replay.util import forks, nest
-from replay.util.checks import whole_number
+from replay.util.checks import accepts, whole_number
 from replay.util.paths import Location
 
 NO_LOCK = contextlib.nullcontext()
@@ -249,7 +250,7 @@ class DopamineBuffer(Source, Readable):
                 (self._held if self._held and is_held else self._engine).cut(stream)
             return
         args = self._row_intake().final_args(final_observation)
-        if overrides.is_replaced(self, "add") and overrides.accepts(self.add, "episode_end"):
+        if overrides.is_replaced(self, "add") and accepts(self.add, "episode_end"):
             adding.call_add(self, args, True, stream)
         else:
             DopamineBuffer.add(self, *args, episode_end=True, stream=stream)
@@ -377,7 +378,8 @@ class DopamineBuffer(Source, Readable):
         return self._rows_up_to("terminal", index, self._schema.stack_size)
 
     def _rows_up_to(self, name: str, index: int, count: int) -> np.ndarray:
-        return self.get_range(self._store[name], int(index) - count + 1, int(index) + 1)
+        rows = self._assignable.store().for_reading(name)
+        return self.get_range(rows, int(index) - count + 1, int(index) + 1)
 
     @property
     def _store(self) -> StoreView:
@@ -418,15 +420,18 @@ class DopamineBuffer(Source, Readable):
 
     # Checkpoints and closing.
 
-    def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
+    def save(
+        self, checkpoint_dir: Location, iteration_number: int, *, wait: bool = True
+    ) -> Future[None] | None:
         """Writes a checkpoint, which replaces any of that number only once it is whole.
 
-        Then the one that is `checkpoint_duration` numbers older is deleted.
+        Then the one that is `checkpoint_duration` numbers older is deleted. With `wait=False` it
+        returns a future, as `ReplayBuffer.save` does.
         """
         number = whole_number("iteration_number", iteration_number, -math.inf)
         stale = persistence.stale_suffix(number, self._checkpoint_duration, self._keep_every)
         attributes = persistence.public_attributes(self)
-        self._exclusively(persistence.save, checkpoint_dir, number, attributes, stale)
+        return self._exclusively(persistence.save, checkpoint_dir, number, attributes, stale, wait)
 
     def load(
         self,
@@ -444,15 +449,16 @@ class DopamineBuffer(Source, Readable):
         attributes = persistence.public_attributes(self)
         self._exclusively(persistence.load, checkpoint_dir, suffix, attributes, strict, keep)
 
-    def _exclusively(self, function: Callable[..., None], *args: Any) -> None:
+    def _exclusively(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls `function(self, *args)` with every lock taken, in order."""
+        self._plain_buffer._saves.wait()  # Other threads go on meanwhile.
         with self._areas.lock:
             self._areas.wait()  # A worker may need the other locks to finish its batch.
             with self._lock or NO_LOCK, self._engine.lock:
-                function(self, *args)
+                return function(self, *args)
 
     def close(self) -> None:
-        """Deletes the files of disk storage, and frees the arrays that are kept for reuse."""
+        """Waits for any save, deletes the files of disk storage, and frees spare arrays."""
         self._plain_buffer.close()
 
     def __enter__(self) -> Self:

@@ -1,9 +1,7 @@
 """Finding out which methods a subclass, or a patch on a class or an instance, has replaced."""
 
-import inspect
 import operator
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 # With one of these replaced, each slot that is drawn must be asked about.
@@ -61,9 +59,3 @@ def warn_of_dead_hooks(buffer: Any) -> None:
             "instead.",
             stacklevel=2,
         )
-
-
-def accepts(method: Callable[..., Any], keyword: str) -> bool:
-    """Whether an override takes a keyword that is newer than it may be."""
-    parameters = inspect.signature(method).parameters
-    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from concurrent.futures import Future
 from typing import Any
 
 from replay.buffer import persistence
@@ -20,7 +21,8 @@ def save(
     number: int,
     attributes: dict[str, Any],
     retires: str | None,
-) -> None:
+    wait: bool = True,
+) -> Future[None] | None:
     """Saves one of Dopamine's classes, whose locks the caller holds."""
     if owner._assignable.unsettled:
         owner._assignable.settle()
@@ -32,7 +34,7 @@ def save(
         items[names.INVALID_RANGE] = [npy.encode(owner.invalid_range)]
         items[names.EPISODE_ENDS] = pickles.dump_set(owner._assignable.end_slots())
     settings = _settings(owner)
-    persistence.save(
+    return persistence.save(
         owner._plain_buffer,
         directory,
         number,
@@ -41,6 +43,7 @@ def save(
         items=items,
         level=owner._compression_level,
         retires=retires,
+        wait=wait,
         version=2 if "stacked" in settings else 1,  # Version 1 has only zeros for padding.
     )
 
@@ -54,6 +57,7 @@ def load(
     keep: str,
 ) -> None:
     """Loads one of Dopamine's classes, and new values for its `live` attributes."""
+    owner._plain_buffer._saves.settle()
     saved = open_checkpoint(directory, suffix)
     saved.require_kind(MAIN)
     settings = _settings(owner)

@@ -151,7 +151,8 @@ class Sampling:
                 self._restack(arrays, name, np.where(wanted, places, -1).reshape(slots.shape))
         if "get_range" in self._replaced:
             rewards = arrays["reward"].reshape(len(starts), *self._owner._reward_shape)
-            get_rewards = functools.partial(self._owner.get_range, self._owner._store["reward"])
+            stored = self._owner._assignable.store().for_reading("reward")
+            get_rewards = functools.partial(self._owner.get_range, stored)
             for line in np.flatnonzero(known[0]):
                 window = get_rewards(int(starts[line]), int(starts[line] + lengths[line]))
                 rewards[line] = np.tensordot(batch.located.powers[: len(window)], window, 1)
@@ -175,7 +176,7 @@ def as_tuple(owner: Any, batch: Batch) -> tuple[Any, ...]:
     elements = []
     for name, shape, dtype in owner.get_transition_elements(len(slots)):
         if name not in arrays and name in owner._store:
-            arrays[name] = owner._store[name][slots]
+            arrays[name] = owner._assignable.store().for_reading(name)[slots]
         element = arrays[name] if name in arrays else np.zeros(shape, dtype)
         elements.append(element if isinstance(element, dict) else np.asarray(element, dtype))
     return tuple(elements)

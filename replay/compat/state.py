@@ -4,6 +4,7 @@ batch_rl assigns `_store[name]` and `add_count`; tensor2tensor reads `_store`. A
 any order, so the flags are rebuilt only when the buffer is next used.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -87,17 +88,21 @@ class AssignableState:
             self._cuts = cuts
 
     def end_slots(self) -> Iterator[np.ndarray]:
-        """The slots of terminals and time limits, in blocks. While unsettled, some may repeat."""
+        """The slots of terminals and time limits as they are at this call, in blocks.
+
+        While unsettled, some may repeat.
+        """
         ring = self._engine.ring
-        if self.unsettled:
-            yield self._cuts
+        marks = []  # A bit for each row, since a save keeps them for a while.
         for written in ring.written():
             for start in written[::_SLOTS_AT_ONCE]:
                 block = slice(start, min(start + _SLOTS_AT_ONCE, written.stop))
                 ends = ring.columns["terminal"].rows[block] != 0
                 if not self.unsettled:
                     ends |= self._engine.episodes.flags[block] & FINAL != 0
-                yield start + np.flatnonzero(ends)
+                marks.append((start, np.packbits(ends)))
+        blocks = (start + np.flatnonzero(np.unpackbits(bits)) for start, bits in marks)
+        return itertools.chain([self._cuts] if self.unsettled else [], blocks)
 
     def settle(self) -> None:
         """Works out the episodes from what was assigned."""

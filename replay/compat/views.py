@@ -41,11 +41,14 @@ class StoreView(MutableMapping[str, Any]):
         self._before_change = before_change
 
     def __getitem__(self, name: str) -> Any:
-        return (
-            self._wrong_columns[name]
-            if name in self._wrong_columns
-            else self._engine.ring.columns[name].rows
-        )
+        return self._wrong_columns[name] if name in self._wrong_columns else self._engine.lend(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._engine.ring.fields
+
+    def for_reading(self, name: str) -> Any:
+        """A column that will not be written to, which costs a save nothing."""
+        return self._wrong_columns.get(name, self._engine.ring.columns[name].rows)
 
     def __setitem__(self, name: str, rows: Any) -> None:
         """Rows beyond the capacity are allowed and unused: batch_rl assigns four of them."""

@@ -1,6 +1,7 @@
 """Where a field's rows are kept: what every column offers, and the plain one in memory."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -76,8 +77,13 @@ class Column(Protocol):
 class MemoryColumn:
     """Rows in an array. Pages that are never written take no memory."""
 
-    def __init__(self, rows: np.ndarray) -> None:
+    def __init__(self, rows: np.ndarray, is_borrowed: bool = False) -> None:
         self.rows = rows
+        self._is_borrowed = is_borrowed  # Its memory is another object's.
+
+    def is_shared(self) -> bool:
+        """Whether anyone else may reach the rows. Each view of an array holds a reference to it."""
+        return self._is_borrowed or sys.getrefcount(self.rows) > 2  # Ours, and the argument.
 
     @property
     def nbytes(self) -> int:

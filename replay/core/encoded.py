@@ -1,7 +1,6 @@
 """A column whose rows are compressed, behind the indexing of an array."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +32,7 @@ class EncodedColumn:
         self.ndim = len(self.shape)
         self.dtype = field.dtype
         # An assignment may free records that another thread is reading, so an engine runs it.
-        self.run_edit: Callable[[Callable[[], None]], None] = operator.call
+        self.run_edit: Callable[[np.ndarray, Callable[[], None]], None] = lambda _, edit: edit()
         self._field = field
         self._num_streams = num_streams
         self._stream_capacity = capacity // num_streams
@@ -79,7 +78,8 @@ class EncodedColumn:
         slots = self._slots(where)
         rows = np.broadcast_to(np.asarray(value, self.dtype), slots.shape + self._field.shape)
         rows = rows.reshape(-1, *self._field.shape)
-        self.run_edit(functools.partial(self._write, slots.reshape(-1), rows))
+        slots = slots.reshape(-1)
+        self.run_edit(slots, functools.partial(self._write, slots, rows))
 
     def _write(self, slots: np.ndarray, rows: np.ndarray) -> None:
         # The few slots that are left over after the last stream go with that one.

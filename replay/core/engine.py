@@ -4,7 +4,7 @@ import functools
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from replay.core.randomness import Randomness
 from replay.core.recipes import Recipe
 from replay.core.ring import Ring
 from replay.core.samplers import PrioritizedSampler, Sampler, UniformSampler
+from replay.core.snapshots import Snapshot
 from replay.core.storage import make_columns
 from replay.core.windows import Windows
 from replay.util import forks
@@ -37,7 +38,7 @@ class Engine:
 
     Locking: hold `lock` from drawing slots until their batch is filled or pinned. Methods that
     write take it themselves. Filling a pinned batch needs no lock, because a write that would
-    touch its rows fills it first.
+    touch its rows fills it first. Nor does reading a snapshot that the engine follows.
 
     Args:
         padding: How many context rows of zeros go before each episode.
@@ -79,17 +80,20 @@ class Engine:
         self.lock = forks.new_lock()
         self.clock = 0  # Rises with each change, by at least the rows added to any one stream.
         self._pinned: list[tuple[int, Batch]] = []
-        self._deadline = math.inf  # Up to this time on the clock, no pinned row is overwritten.
+        self._snapshot: Snapshot | None = None
+        self._snapshot_deadline = math.inf  # Up to this time on the clock, adds leave it whole.
+        self._deadline = math.inf  # Up to this one, they overwrite no pinned row either.
+        self._lent: set[str] = set()  # The columns whose arrays a caller may hold.
         forks.on_fork(self._after_fork)
         self._planners: dict[Hashable, Planner] = {}
         self._helper = Helper()
         self._rows: _Rows | None = None  # Made by the first add, since some engines only read.
         on_disk = any(isinstance(column, DiskColumn) for column in columns.values())
         self._shared_files = SharedFiles() if on_disk else None
-        for column in columns.values():
+        for name, column in columns.items():
             if isinstance(column, EncodedColumn):
                 # Weak, so that a dropped buffer frees its frames at once.
-                column.run_edit = functools.partial(_edit_rows, weakref.ref(self))
+                column.run_edit = functools.partial(_edit_rows, weakref.ref(self), name)
 
     @property
     def nbytes(self) -> int:
@@ -168,6 +172,8 @@ class Engine:
             self._shared_files.before_write(fullest + rows > self.ring.stream_capacity)
         self.clock += rows
         if self.clock > self._deadline:
+            if self._snapshot is not None and self.clock > self._snapshot_deadline:
+                self._snapshot_deadline = self.clock + self._snapshot.before_adding(rows)
             self._fill_pinned(self.clock)
 
     def cut(self, stream: int) -> None:
@@ -225,8 +231,27 @@ class Engine:
         self._deadline = min(self._deadline, deadline)  # First, in case of an interrupt.
         self._pinned = [*(pin for pin in self._pinned if not pin[1].filled), (deadline, batch)]
 
+    def snapshot(self) -> Snapshot:
+        """All rows as they are now. It holds while the lock does, or else after `follow`."""
+        self.before_reading()
+        columns: dict[str, Any] = self.ring.columns
+        lent = {name for name in self._lent if columns[name].is_shared()}
+        priorities = self.priorities.raw if self.priorities else None
+        snapshot = Snapshot(self.ring, self.episodes.flags, priorities, lent)
+        if self._snapshot is not None:
+            snapshot.compare_with(self._snapshot)
+        return snapshot
+
+    def follow(self, snapshot: Snapshot) -> None:
+        """Tells a new snapshot of each change from now on. The one before must be closed."""
+        self._deadline = self._snapshot_deadline = self.clock
+        self._snapshot = snapshot
+        self._lent = set(snapshot.lent)
+
     def _after_fork(self) -> None:
-        """The thread that was filling a batch is gone, and would hold its lock for ever."""
+        """The threads that were filling a batch or reading a snapshot are gone, with locks held."""
+        self._snapshot = None
+        self._snapshot_deadline = math.inf
         for _, batch in self._pinned:
             batch.lock = None
 
@@ -236,7 +261,7 @@ class Engine:
             if deadline < now:
                 batch.fill()
         self._pinned = [pin for pin in self._pinned if not pin[1].filled]
-        self._deadline = min((deadline for deadline, _ in self._pinned), default=math.inf)
+        self._deadline = min([self._snapshot_deadline, *(pin[0] for pin in self._pinned)])
 
     # Changing what is stored.
 
@@ -244,15 +269,31 @@ class Engine:
         """Call, with the lock held, before changing the ring in any way but adding to it."""
         if self._shared_files is not None:
             self._shared_files.before_write(overwrites=True)
-        self._fill_pinned(math.inf)
+        self._before_edit(self.ring.columns)
         self.clock += 1
+
+    def _before_edit(self, names: Iterable[str], slots: np.ndarray | None = None) -> None:
+        """Lets all who still need these rows, or any rows, of some columns have them first."""
+        self._fill_pinned(math.inf)
+        if self._snapshot is not None:
+            for name in names:
+                self._snapshot.columns[name].before_edit(slots)
+
+    def lend(self, name: str) -> Any:
+        """A column's rows, for a caller who may keep them and write to them at any time."""
+        with self.lock:
+            column = self.ring.columns[name]
+            if isinstance(column, MemoryColumn) and name not in self._lent:
+                self._before_edit([name])
+                self._lent.add(name)
+            return column.rows
 
     def rewrite(self, slots: np.ndarray, columns: dict[str, np.ndarray]) -> None:
         """Gives stored rows new values in some columns. The last duplicate wins."""
         with self.lock:
             if self._shared_files is not None:
                 self._shared_files.before_write(overwrites=True)
-            self._fill_pinned(math.inf)
+            self._before_edit(columns, slots)
             inbox = Inbox(self.ring, columns, max(1, len(slots)))
             for array, values in zip(inbox.values, columns.values(), strict=True):
                 array[: len(slots)] = values
@@ -270,13 +311,14 @@ class Engine:
     def replace_rows(self, name: str, rows: np.ndarray) -> None:
         """Gives a column new content. A column in memory becomes that very array if it can."""
         with self.lock:
-            self._fill_pinned(math.inf)
+            self._before_edit([name])
             column = self.ring.columns[name]
             if type(column) is MemoryColumn:
                 self._planners = {}  # They and the inbox have the old array's address.
                 self._rows = None
                 array = np.require(rows, requirements=["C", "A", "W"])
-                self.ring.columns[name] = MemoryColumn(array)
+                self._lent.add(name)
+                self.ring.columns[name] = MemoryColumn(array, is_borrowed=not array.flags.owndata)
             else:
                 column.rows[:] = rows[: self.ring.capacity]
 
@@ -306,10 +348,12 @@ class _Rows(Inbox):
         self.append = prepared(append_rows, *ring, *lines, later=(0,))
 
 
-def _edit_rows(owner: "weakref.ref[Engine]", edit: Callable[[], None]) -> None:
-    """Runs an assignment to an encoded column while no batch is reading its records."""
+def _edit_rows(
+    owner: "weakref.ref[Engine]", name: str, slots: np.ndarray, edit: Callable[[], None]
+) -> None:
+    """Runs an assignment to an encoded column while nothing is reading its records."""
     if (engine := owner()) is None:
         return edit()
     with engine.lock:
-        engine._fill_pinned(math.inf)
+        engine._before_edit([name], slots)
         return edit()

@@ -152,6 +152,15 @@ def slots_in_order(count: int, stream_capacity: int, stream: int = 0) -> np.ndar
     return stream * stream_capacity + positions % stream_capacity
 
 
+def slots_between(start: int, stop: int, stream_capacity: int, stream: int = 0) -> list[range]:
+    """The slots of a stream's positions from `start` up to `stop`: two runs, perhaps empty."""
+    first = stream * stream_capacity
+    cursor = start % stream_capacity
+    end = cursor + min(stop - start, stream_capacity)
+    before_wrap = range(first + cursor, first + min(end, stream_capacity))
+    return [before_wrap, range(first, first + max(0, end - stream_capacity))]
+
+
 def resize(
     counts: np.ndarray, old: int, new: int, keep_oldest: bool = False
 ) -> tuple[np.ndarray, np.ndarray, list[Span]]:

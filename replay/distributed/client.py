@@ -7,6 +7,7 @@ import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
 import gin
@@ -15,6 +16,7 @@ import numpy as np
 from replay.buffer.schema import ReplayElement
 from replay.buffer.source import Areas, Request, Source
 from replay.checkpoint import remove
+from replay.checkpoint.background import Saves
 from replay.circular_replay_buffer import CHECKPOINT_DURATION, MAX_SAMPLE_ATTEMPTS, Shape
 from replay.compat import arguments
 from replay.compat.intake import of_lane
@@ -30,7 +32,7 @@ from replay.distributed.priorities import Prioritizing
 from replay.distributed.writer import Writer
 from replay.util import forks
 from replay.util.checks import not_negative, optional_seconds, optional_whole_number, whole_number
-from replay.util.folders import Location
+from replay.util.folders import Location, open_folder
 
 _BLOCK_SIZE = 64
 _RECENT_BATCHES = 64
@@ -137,6 +139,7 @@ class ShardedReplayBuffer(Prioritizing, Source):
         self._max_staleness = not_negative("max_staleness", max_staleness)
         self._batch_size = given["batch_size"]
         self._areas = Areas()
+        self._saves = Saves()
         self._recent_keys = collections.deque[np.ndarray](maxlen=_RECENT_BATCHES)
         self._beta = not_negative("beta", beta)
         self._process = os.getpid()
@@ -298,24 +301,41 @@ class ShardedReplayBuffer(Prioritizing, Source):
 
     # Checkpoints and closing.
 
-    def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
-        """Checkpoints every shard, in a folder that all nodes can reach by this name."""
+    def save(
+        self, checkpoint_dir: Location, iteration_number: int, *, wait: bool = True
+    ) -> Future[None] | None:
+        """Checkpoints every shard, in a folder that all nodes can reach by this name.
+
+        With `wait=False` it returns a future, as `replay.ReplayBuffer.save` does.
+        """
         number = whole_number("iteration_number", iteration_number, -math.inf)
+        directory = saving.absolute(checkpoint_dir)
+        self._saves.wait()  # Other threads go on meanwhile.
         with self._flushed() as fleet:
-            saving.save(fleet, self._layout, checkpoint_dir, str(number), self.beta)
-            if (stale := stale_suffix(number, *self._retention)) is not None:
-                remove(checkpoint_dir, stale)
+            self._saves.settle()
+            commit = saving.start_save(fleet, self._layout, directory, str(number), self.beta, wait)
+
+            def finish() -> None:
+                commit()
+                if (stale := stale_suffix(number, *self._retention)) is not None:
+                    remove(directory, stale)
+
+            if not wait:
+                return self._saves.start(open_folder(directory), finish)
+            finish()
+            return None
 
     def load(self, checkpoint_dir: Location, suffix: int | str, *, strict: bool = False) -> None:
         """Replaces the content of every shard. Open episodes are closed, and old keys expire."""
         with self._flushed() as fleet:
+            self._saves.settle()
             self._beta = saving.load(fleet, self._layout, checkpoint_dir, suffix, strict)
             self._own_writers.clear()
         self._areas.restore()
 
     def close(self) -> None:
-        """Ends the shards, and any local Ray that nothing else has asked for."""
-        with self._lock:
+        """Ends the shards, and any local Ray that nothing else has asked for, after any save."""
+        with self._saves.closing(), self._lock:
             if not self._closed and os.getpid() == self._process:  # A fork leaves them be.
                 self._closed = True
                 with self._connection:

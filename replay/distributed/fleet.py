@@ -121,6 +121,17 @@ class Fleet:
                 )
             time.sleep(0.02)
 
+    def finish_saves(self, folders: list[str]) -> None:
+        """Waits for each shard's save, and then raises the first error. Any thread may call it."""
+        pairs = zip(self.links, folders, strict=True)
+        replies = [link.actor.finish_save.remote(folder) for link, folder in pairs]
+        self._ray.wait(replies, num_returns=len(replies))
+        for shard, reply in enumerate(replies):
+            try:
+                result_of(reply)
+            except self._ray.exceptions.RayError as error:
+                raise ChildProcessError(f"Shard {shard} died while it was saving.") from error
+
     def close(self) -> None:
         """Lets the shards delete the files of disk storage, and ends them."""
         up = [link for link in self.links if link.opening is None]

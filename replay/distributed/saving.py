@@ -3,6 +3,7 @@
 import math
 import os
 import secrets
+from collections.abc import Callable
 
 from replay.checkpoint import CheckpointMismatchError, names, sharded
 from replay.distributed.fleet import Fleet
@@ -13,11 +14,17 @@ from replay.util.paths import Location, is_url, path_or_url
 _SOURCES_KEPT = 4
 
 
-def save(fleet: Fleet, layout: ShardMap, directory: Location, suffix: str, beta: float) -> None:
-    """Each shard saves into a new folder, and the index that names them commits the whole."""
+def start_save(
+    fleet: Fleet, layout: ShardMap, directory: Location, suffix: str, beta: float, wait: bool
+) -> Callable[[], None]:
+    """Has each shard save into a new folder. Unless they are to `wait`, they only start.
+
+    Returns the rest of the work, for any thread: an index that names the folders commits the whole.
+    """
     directory, save_id = absolute(directory), secrets.token_hex(8)
     folders = sharded.folders(directory, suffix, save_id, layout.num_shards)
-    sources = fleet.call_each({s: ("save", folder, suffix) for s, folder in enumerate(folders)})
+    calls = {shard: ("save", folder, suffix, wait) for shard, folder in enumerate(folders)}
+    sources = fleet.call_each(calls)
     rows = [sources[shard].rows for shard in range(layout.num_shards)]
     index = sharded.Index(
         save_id,
@@ -28,9 +35,15 @@ def save(fleet: Fleet, layout: ShardMap, directory: Location, suffix: str, beta:
         fleet.dropped_updates,
         beta,
     )
-    sharded.commit(directory, suffix, index)
-    for shard, link in enumerate(fleet.links):
-        link.sources = [sources[shard], *link.sources][:_SOURCES_KEPT]
+
+    def finish() -> None:
+        if not wait:
+            fleet.finish_saves(folders)
+        sharded.commit(directory, suffix, index)
+        for shard, link in enumerate(fleet.links):
+            link.sources = [sources[shard], *link.sources][:_SOURCES_KEPT]
+
+    return finish
 
 
 def load(

@@ -5,6 +5,7 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +67,7 @@ class Shard:
         self._allowance = 0.0
         self._queue: collections.deque[object] = collections.deque()  # Writers take turns.
         self._warnings: list[str] = []
+        self._saving: dict[str, Future[None]] = {}  # The latest, by its folder.
 
     def open(self, last: Status, sources: list[SavedPart]) -> Status:
         """Follows on from `last` with the first source that loads. An open shard stays as it is."""
@@ -117,6 +119,14 @@ class Shard:
                 self._changed.notify_all()
             return self._status(), result
 
+    def finish_save(self, folder: str) -> None:
+        """Waits for a save that an order has started. Other calls go on meanwhile."""
+        with self._changed:
+            save = self._saving.pop(folder, None)
+        if save is None:
+            raise ChildProcessError(f"Shard {self._number} died while it was saving to {folder}.")
+        save.result()
+
     # What an order may ask for.
 
     def _draw(self, method: str, count: int, *length: int) -> dict[str, Any] | None:
@@ -139,8 +149,9 @@ class Shard:
     def _by_slot(self, method: str, *args: np.ndarray) -> Any:
         return getattr(self._buffer, method)(*args)
 
-    def _save(self, folder: str, suffix: str) -> SavedPart:
-        self._buffer.save(folder, int(suffix))
+    def _save(self, folder: str, suffix: str, wait: bool) -> SavedPart:
+        if (save := self._buffer.save(folder, int(suffix), wait=wait)) is not None:
+            self._saving = {folder: save}
         return SavedPart(folder, suffix, self._streams.rows)
 
     def _check(self, source: SavedPart) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from replay.checkpoint import writer
+from replay.checkpoint.background import Saves
 from replay.checkpoint.loader import CheckedLoad
 from replay.checkpoint.picklable import Picklable
 from replay.checkpoint.saved import open_of_kind
@@ -92,7 +93,7 @@ class TFUniformReplayBuffer(TrajectoryBuffer, Picklable):
 
     def _freeze(self, folder: Folder) -> None:
         with self._engine.lock:
-            writer.save(folder, 0, self._engine, {"kind": _KIND})
+            writer.save(Saves(), folder, 0, self._engine, {"kind": _KIND})
 
     def _thaw(self, arguments: dict[str, Any], folder: Folder) -> None:
         TFUniformReplayBuffer.__init__(self, **arguments)

@@ -4,6 +4,7 @@ import collections
 import functools
 import warnings
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
@@ -12,11 +13,12 @@ from replay.buffer.requests import Readable, Request
 from replay.buffer.schema import ReplayElement, Spec, specs_of
 from replay.buffer.source import Source
 from replay.buffer.staging import StagingArea
+from replay.checkpoint import background
 from replay.core.outputs import aligned_copies
 from replay.graph import ops, tensors
 from replay.graph.foreign import ForeignMemory
 from replay.util import nest
-from replay.util.checks import whole_number
+from replay.util.checks import accepts, whole_number
 
 _MAY_VARY = ("update_horizon", "gamma", "newest")
 _NOT_GIVEN: Any = object()
@@ -309,10 +311,18 @@ class Wrapper(Readable):
         self._before_change()
         self.memory.reseed(seed)
 
-    def save(self, checkpoint_dir: Any, iteration_number: int) -> None:
+    def save(
+        self, checkpoint_dir: Any, iteration_number: int, *, wait: bool = True
+    ) -> Future[None] | None:
         """`memory.save`, which includes the staged batches."""
         self._before_change()
+        if not wait and accepts(self.memory.save, "wait"):
+            return self.memory.save(checkpoint_dir, iteration_number, wait=False)
+        if not wait:
+            name = type(self.memory).__name__
+            warnings.warn(f"{name}.save takes no `wait`, so this save blocks.", stacklevel=2)
         self.memory.save(checkpoint_dir, iteration_number)
+        return None if wait else background.finished()
 
     def load(
         self, checkpoint_dir: Any, suffix: int | str, *, strict: bool = False, keep: str = "newest"

@@ -3,11 +3,13 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
 
 from replay.checkpoint import writer
+from replay.checkpoint.background import Saves
 from replay.checkpoint.errors import reading
 from replay.checkpoint.loader import CheckedLoad
 from replay.checkpoint.picklable import Picklable
@@ -78,6 +80,7 @@ class ReplayBuffer(Picklable):
         else:
             raise ValueError(f"mmap_prefix cannot be combined with storage={storage!r}.")
         self._store = KeyedStore(layout, size, columns, self._randomness)
+        self._saves = Saves()
         self._intake = KeyedIntake(layout.fields)
         self._arguments = {"size": size, "storage": storage, "storage_dir": storage_dir}
         self._arguments |= layout.arguments()
@@ -204,19 +207,32 @@ class ReplayBuffer(Picklable):
         self.on_episode_end()
         _then(lambda: self._store.add_rows(rows, count, discounts), self._store.end_episode)
 
-    def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
-        """Writes a crash-safe checkpoint of everything: waiting steps and the generator too."""
-        self._save(checkpoint_dir, whole_number("iteration_number", iteration_number, 0))
+    def save(
+        self, checkpoint_dir: Location, iteration_number: int, *, wait: bool = True
+    ) -> Future[None] | None:
+        """Writes a crash-safe checkpoint of everything: waiting steps and the generator too.
+
+        With `wait=False` it returns a future, as `replay.ReplayBuffer.save` does.
+        """
+        return self._save(
+            checkpoint_dir, whole_number("iteration_number", iteration_number, 0), wait
+        )
 
     def load(self, checkpoint_dir: Location, suffix: int | str) -> None:
         """Becomes the buffer that `save` wrote, or raises and changes nothing."""
         self._load(checkpoint_dir, suffix)
 
-    def _save(self, directory: Location | Folder, number: int) -> None:
-        with self._store.engine.lock:
-            writer.save(directory, number, self._store.engine, self._settings(), self._state())
+    def _save(
+        self, directory: Location | Folder, number: int, wait: bool = True
+    ) -> Future[None] | None:
+        self._saves.wait()  # Other threads go on meanwhile.
+        engine = self._store.engine
+        with engine.lock:
+            own = self._settings(), self._state()
+            return writer.save(self._saves, directory, number, engine, *own, wait=wait)
 
     def _load(self, directory: Location | Folder, suffix: int | str) -> None:
+        self._saves.settle()
         saved = open_of_kind(directory, suffix, _KIND)
         saved.require_settings(self._settings())
         store = self._store
@@ -268,8 +284,9 @@ class ReplayBuffer(Picklable):
         self._load(folder, 0)
 
     def close(self) -> None:
-        """Frees the files of disk storage, and the arrays that are kept for reuse."""
-        self._store.engine.close()
+        """Waits for any save, deletes the files of disk storage, and frees spare arrays."""
+        with self._saves.closing():
+            self._store.engine.close()
 
     def __enter__(self) -> Self:
         return self

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
 import gin
@@ -17,6 +18,7 @@ from replay.buffer.requests import Request
 from replay.buffer.schema import ReplayElement, Schema, Spec, Stacking
 from replay.buffer.source import Areas, Plan, Source
 from replay.checkpoint import names, writer
+from replay.checkpoint.background import Saves
 from replay.checkpoint.dopamine_flags import rebuild_flags
 from replay.checkpoint.errors import CheckpointMismatchError, reading
 from replay.checkpoint.loader import CheckedLoad
@@ -116,6 +118,7 @@ class FixedReplayBuffer(Source, Picklable):
         self.position = 0
         self._lock = forks.new_lock()
         self._areas = Areas()
+        self._saves = Saves()
         self._closed = False
         options = (given[name] for name in ("update_horizon", "gamma", "storage", "num_actions"))
         load = functools.partial(_load, schema, *options)
@@ -183,15 +186,24 @@ class FixedReplayBuffer(Source, Picklable):
 
     add_batch = end_episode = add
 
-    def save(self, checkpoint_dir: Location, iteration_number: int) -> None:
-        """Writes the seed and the position, and no rows. Staged batches count as not yet drawn."""
-        self._save(checkpoint_dir, whole_number("iteration_number", iteration_number, 0))
+    def save(
+        self, checkpoint_dir: Location, iteration_number: int, *, wait: bool = True
+    ) -> Future[None] | None:
+        """Writes the seed and the position, and no rows. Staged batches count as not yet drawn.
+
+        With `wait=False` it returns a future, as `replay.ReplayBuffer.save` does.
+        """
+        return self._save(
+            checkpoint_dir, whole_number("iteration_number", iteration_number, 0), wait
+        )
 
     def load(self, checkpoint_dir: Location, suffix: int | str, *, strict: bool = False) -> None:
         """Goes on from where `save` was called."""
         self._load(checkpoint_dir, suffix)
 
-    def _save(self, directory: Location | Folder, number: int) -> None:
+    def _save(
+        self, directory: Location | Folder, number: int, wait: bool = True
+    ) -> Future[None] | None:
         with self._areas.lock, self._lock:
             staged = sum(len(queue[2]) for area in self._areas.snapshot() for queue in area)
             state = {
@@ -200,9 +212,12 @@ class FixedReplayBuffer(Source, Picklable):
                 "start": self._draws.start,
             }
             no_rows = Engine([], 1, self._randomness)
-            writer.save(directory, number, no_rows, {"kind": _KIND}, state)
+            return writer.save(
+                self._saves, directory, number, no_rows, {"kind": _KIND}, state, wait=wait
+            )
 
     def _load(self, directory: Location | Folder, suffix: int | str) -> None:
+        self._saves.settle()
         saved = open_of_kind(directory, suffix, _KIND)
         state = saved.state
         with reading(saved.manifest_path):
@@ -232,8 +247,8 @@ class FixedReplayBuffer(Source, Picklable):
         return self._rotation.nbytes
 
     def close(self) -> None:
-        """Frees the shards, after waiting for one that is being loaded."""
-        with self._lock:
+        """Frees the shards, after waiting for one that is being loaded, and for any save."""
+        with self._saves.closing(), self._lock:
             self._closed = True
             self._rotation.close()
 

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import importlib.metadata
+import inspect
 import math
 import numbers
 import operator
@@ -119,3 +120,9 @@ def install_command(extra: str) -> str:
     """How to add an extra. Naming the full distribution to a lite one would bring TensorFlow."""
     is_lite = any(importlib.metadata.distributions(name="staged-replay-lite"))
     return f"pip install 'staged-replay{'-lite' if is_lite else ''}[{extra}]'"
+
+
+def accepts(method: Callable[..., Any], keyword: str) -> bool:
+    """Whether an override takes a keyword that is newer than it may be."""
+    parameters = inspect.signature(method).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())

@@ -11,16 +11,25 @@ from replay.util import atomic
 from replay.util.paths import Location, is_url, path_or_url
 
 _ERRNOS = (FileNotFoundError, errno.ENOENT), (PermissionError, errno.EACCES)
+_WRITE_BYTES = 1 << 20  # Few writes, since a thread must win the GIL back after each.
 
 
 class Folder:
     """A local folder."""
+
+    is_lasting = True  # Whether its files are worth coming back to.
 
     def __init__(self, location: str) -> None:
         self.location = location
 
     def path(self, name: str) -> str:
         return os.path.join(self.location, name)
+
+    def absolute(self) -> "Folder":
+        """The same folder, whatever the working directory becomes."""
+        if type(self) is not Folder or os.path.isabs(self.location):
+            return self
+        return Folder(os.path.join(os.getcwd(), self.location))
 
     def names(self) -> set[str]:
         try:
@@ -51,7 +60,7 @@ class Folder:
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """A new file, whose content has reached the disk when the block ends."""
-        with open(self.path(name), "wb") as file:
+        with open(self.path(name), "wb", _WRITE_BYTES) as file:
             yield file
             file.flush()
             atomic.sync_file(file.fileno())
