@@ -40,7 +40,7 @@ def test_episodes_are_whole_across_pieces_and_the_wrap(writer, rows_at_once, tmp
 def test_many_short_episodes_take_a_few_bytes_a_row(tmp_path):
     buffer = ReplayBuffer(np.uint8(0), np.uint8(0), 4_000_000)
     zeros = np.zeros(2_000_000, np.uint8)
-    buffer.extend(zeros, zeros, zeros + 2, zeros, True, False)
+    buffer.extend(zeros, zeros, zeros + 2, zeros, zeros == 0, False)
     buffer.save(tmp_path, 0)
     tracemalloc.start()
     try:
