@@ -67,7 +67,8 @@ class Drain:
     def close(self) -> None:
         """Shuts every writer out, and returns once their last steps are stored."""
         self._shut()
-        self._thread.join()
+        self._round()
+        self._thread.join(1)  # Not for ever: a signal handler may call this with the lock held.
 
     def _shut_all(self) -> None:
         """It takes no lock, since the garbage collector may call it anywhere."""
@@ -86,7 +87,6 @@ class Drain:
         while self.is_open:
             time.sleep(_PAUSE)
             self._round()
-        self._round()
 
     def _round(self) -> None:
         # Oldest first, so the last steps of a writer come before those of its successor.

@@ -238,6 +238,14 @@ def test_a_full_queue_waits_then_raises_and_loses_nothing():
     assert rewards(buffer) == [1, 2, 3, 4]
 
 
+def test_closing_stores_the_last_steps_even_from_a_signal_handler():
+    buffer = make()
+    with buffer._engine.lock:  # The signal came in the middle of a call.
+        play(buffer.writer(), [1, 2])
+        buffer.close()
+        assert rewards(buffer) == [1, 2]
+
+
 @pytest.mark.parametrize("is_new", [True, False], ids=["a new writer", "the same one"])
 def test_a_killed_actor_loses_no_step_and_the_next_takes_its_stream(is_new):
     def die(writer):
