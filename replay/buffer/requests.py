@@ -135,4 +135,22 @@ class Readable:
 
         Steps that are added meanwhile are left out, and so are those that they overwrite.
         """
-        return map(self.get, self._epoch_keys(batch_size))
+        return get_each(self, self._epoch_keys(batch_size), self.get)
+
+
+def get_each(
+    source: Any, batches_of_keys: Iterator[np.ndarray], get: Callable[[np.ndarray], Any]
+) -> Iterator[Any]:
+    """`map(get, batches_of_keys)`, less the steps that another thread overwrites just before."""
+    for keys in batches_of_keys:
+        while len(keys):
+            try:
+                batch = get(keys)
+            except KeyError:
+                is_valid = np.isin(keys, source.valid_keys())
+                if is_valid.all():
+                    raise
+                keys = keys[is_valid]
+            else:
+                yield batch
+                break

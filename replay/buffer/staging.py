@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
-from replay.buffer.requests import Readable, Request
+from replay.buffer.requests import Readable, Request, get_each
 from replay.buffer.source import Areas, Source
 from replay.buffer.worker import Deferred, Job, Pace, Worker
 from replay.core.outputs import aligned_copies
@@ -167,10 +167,13 @@ class StagingArea(Readable):
             jobs.append(self._start(request, convert))
 
     def _ahead(self, batches_of_keys: Iterator[Any]) -> Iterator[dict[str, Any]]:
-        jobs: Jobs = collections.deque()
-        for keys in batches_of_keys:
+        def start(keys: Any) -> Job | Deferred:
             with self._areas.lock:
-                jobs.append(self._start(Request("get", (keys,)), self._convert))
+                return self._start(Request("get", (keys,)), self._convert)
+
+        jobs: Jobs = collections.deque()
+        for job in get_each(self.memory, batches_of_keys, start):
+            jobs.append(job)
             if len(jobs) > self._depth:
                 yield _next_result(jobs).converted
         while jobs:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from replay.buffer.requests import Readable, Request
+from replay.buffer.requests import Readable, Request, get_each
 from replay.buffer.schema import ReplayElement, Spec, specs_of
 from replay.buffer.source import Source
 from replay.buffer.staging import StagingArea
@@ -220,7 +220,7 @@ class Wrapper(Readable):
         if tf.executing_eagerly():
             if self._staging is not None:
                 return self._staging.epoch(batch_size)
-            return map(self.get, self.memory._epoch_keys(batch_size))
+            return get_each(self.memory, self.memory._epoch_keys(batch_size), self.get)
         keys = functools.partial(self.memory._epoch_keys, batch_size)
         dataset = tf.data.Dataset.from_generator(
             keys, output_signature=tf.TensorSpec([None], tf.int64)

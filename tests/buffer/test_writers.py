@@ -18,7 +18,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replay import ReplayBuffer
+from replay import ReplayBuffer, StagingArea
 from replay.recording import RecordReplay, RecordVectorReplay
 from tests.forks import in_child
 from tests.helpers import ROOT, assert_same, content, stored_as
@@ -315,6 +315,22 @@ def test_checkpoints_and_copies_are_whole_while_an_actor_adds(tmp_path):
         wait_until(lambda: buffer.sample()["reward"].min() > max(rewards(loaded)))
     actor.join(PATIENCE)
     assert actor.exitcode == 0
+
+
+@pytest.mark.parametrize("staged", [False, True])
+def test_an_epoch_leaves_out_steps_that_go_between_choosing_and_reading(staged, monkeypatch):
+    def overwrite_two(keys):
+        with writer:
+            play(writer, [5, 6])
+        return keys
+
+    buffer = make(5)
+    with buffer.writer() as writer:
+        play(writer, [1, 2, 3, 4])
+    chosen = buffer._epoch_keys(4)
+    monkeypatch.setattr(buffer, "_epoch_keys", lambda size: map(overwrite_two, chosen))
+    (batch,) = (StagingArea(buffer) if staged else buffer).epoch()
+    assert sorted(batch["reward"]) == [3, 4]
 
 
 def test_a_failure_to_store_reaches_the_log_and_the_actor(monkeypatch, caplog):
