@@ -20,8 +20,9 @@ def nothing() -> Any:
     return tf.random.uniform(())  # Not a constant, which would be folded away.
 
 
-def empty_op() -> Any:
-    return tf.py_function(lambda: ZERO, [], tf.float32)
+def empty_op(work: Callable[[], Any] = tuple) -> Any:
+    """An op that does `work`, and hands nothing of it to the graph."""
+    return tf.py_function(lambda: (work(), ZERO)[1], [], tf.float32)
 
 
 def used(op: Op) -> Op:
@@ -65,13 +66,15 @@ def one_batch(work: str, memory: Any, theirs: Op) -> Iterator[list[object]]:
         ("`Session`", in_session),
     ):
         ops = {"nothing": nothing, "empty": empty_op, "ours": wrapper.sample}
+        ops["discarding"] = functools.partial(empty_op, memory.sample)
         if run is in_session:
             ops["Dopamine"] = theirs
         times = race({name: run(op) for name, op in ops.items()} | {"numpy": memory.sample}, 11)
         least = added(times, "empty") + 1e6 * times["numpy"].median
         ours = added(times, "ours")
         peer = f"{added(times, 'Dopamine') / ours:.1f}x" if "Dopamine" in times else ""
-        yield [work, place, f"{least:,.0f} µs", f"{ours:,.0f} µs", f"**{ours / least:.2f}x**", peer]
+        ratios = f"**{ours / least:.2f}x**", f"{added(times, 'discarding') / least:.2f}x"
+        yield [work, place, f"{least:,.0f} µs", f"{ours:,.0f} µs", *ratios, peer]
 
 
 def dopamines_op(memory: Any) -> Op:
@@ -115,9 +118,10 @@ def main() -> None:
     rows = OutOfGraphReplayBuffer((17,), 1, small.ROWS, small.BATCH, **small.SMALL)
     small.assign(rows, small.steps(small.ROWS))
     works = {"Atari, 32": atari, "small, 256": rows}
+    ratios = "ratio", "an op that discards its batch", "Dopamine's op / ours"
     table(
         "Time that sampling adds to a graph",
-        ["work", "in", "empty op and numpy", "our op", "ratio", "Dopamine's op / ours"],
+        ["work", "in", "empty op and numpy", "our op", *ratios],
         (
             row
             for work, memory in works.items()
