@@ -5,15 +5,19 @@ PIP := $(BIN)/python -m pip install --quiet
 RUN ?= runs/demo
 LOWEST ?= build/lowest
 TESTS ?= tests
+# Files run in their own order, so that the slow ones, which have few tests, do not come last.
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-lowest lint bench clean
+.PHONY: demo test test-all test-lowest lint bench clean
 
 demo: $(VENV)/.base  ## Train DQN on CartPole. Run it again to resume.
 	$(BIN)/replay train dqn_cartpole --base_dir="$(RUN)"
 
-# Files run in their own order, so that the slow ones, which have few tests, do not come last.
-test: lint  ## Lint, types and tests.
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+test: lint  ## Lint, types and the quick tests.
+	$(PYTEST) -m "not slow"
+
+test-all: test $(VENV)/.frameworks  ## Also the slow tests, and those with PyTorch, JAX or S3.
+	$(PYTEST) -m slow -rsfE
 
 test-lowest: $(LOWEST)/.floors  ## TESTS, on the oldest releases that setup.py allows.
 	$(LOWEST)/bin/python -m pytest -q $(TESTS)
@@ -36,7 +40,7 @@ $(VENV)/.base: setup.py
 	@touch $@
 
 # Dopamine is the oracle and a peer. Its replay modules need none of its many requirements.
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.dev $(VENV)/.frameworks $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(PIP) -e ".[$*]"
 	$(PIP) --no-deps dopamine-rl==4.1.2
 	@touch $@

@@ -67,6 +67,7 @@ EXTRAS["dev"] = [
     "types-psutil",
     "types-tqdm",
 ]
+EXTRAS["frameworks"] = [*EXTRAS["sb3"], "jax", "sb3-contrib", "torch==2.13.0"]  # For the tests.
 EXTRAS["bench"] = [
     *FEATURES,
     "cpprb>=11",

@@ -226,6 +226,7 @@ def test_the_lower_packages_need_no_framework_and_only_the_distributed_ones_need
     assert {source.split(".")[1] for source, name in packages if name == "ray"} == {"distributed"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not a dependency")
 def test_the_pytorch_example_trains_without_tensorflow():
     printed = run_python("""

@@ -100,6 +100,7 @@ def test_dopamines_class_refuses_stacks_that_do_not_slide():
     assert_same(content(buffer), before)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("stable_baselines3"), reason="SB3 is optional")
 @pytest.mark.parametrize(
     ("shape", "axis"), [((24, 24, 1), -1), ((24, 24, 3), -1), ((3, 24, 24), 0)]

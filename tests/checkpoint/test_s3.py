@@ -22,6 +22,7 @@ from replay.offline import FixedReplayBuffer, load_dataset, save_dataset, shards
 from tests.helpers import DATA, assert_same, content, counter, play
 from tests.offline.samples import numbered, steps
 
+pytestmark = pytest.mark.slow
 DENIED = "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 
 

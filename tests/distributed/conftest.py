@@ -43,6 +43,11 @@ def _needs_confining(item):
     return ours and REPORTS not in os.environ and importlib.util.find_spec("ray") is not None
 
 
+def pytest_itemcollected(item):
+    if "confined" in getattr(item, "fixturenames", ()):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item):
     if not _needs_confining(item):

@@ -11,10 +11,11 @@ from tests.offline.samples import FIELDS, everything, example, numbered
 STD = np.std([1, 2, 3, 4])
 REWARD_STD = np.std([20, 30, 40])
 CONTINUOUS = [Episode((1,), 1, [[0], [0], [0]], [[2.0], [6.0], [3.0]], [0, 0, 0])]
+TORCH = pytest.param("torch", marks=pytest.mark.slow)
 TWO_RETURNS = [example(), example(rewards=[0, 50, 0, 0])]
 
 
-@pytest.fixture(params=["numpy", "tensorflow", "torch"])
+@pytest.fixture(params=["numpy", "tensorflow", TORCH])
 def tensor(request):
     module = pytest.importorskip(request.param)
     return module.constant if request.param == "tensorflow" else module.asarray
@@ -90,7 +91,7 @@ class Adding:
         return x
 
 
-@pytest.fixture(params=["tensorflow", "torch"])
+@pytest.fixture(params=["tensorflow", TORCH])
 def as_tensors(request):
     pytest.importorskip(request.param)
     return offline.TorchMiniBatch if request.param == "torch" else offline.TensorFlowMiniBatch
