@@ -45,12 +45,33 @@ def test_every_public_name_is_in_the_docs():
     assert set(public_names()) - words == set()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(
-        r"\]\((?!https?:)([^)#\s]+)", BLOCK.sub("", page.read_text(encoding="utf-8"))
-    )
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+
+def anchors_of(page):
+    """GitHub's: each heading in lower case, without punctuation, and with hyphens for spaces."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def broken_links(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            yield link
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    assert list(broken_links(page)) == []
+
+
+def test_a_missing_file_or_heading_is_noticed(tmp_path):
+    links = "[a](#kept-n-step) [b](#comment) [c](page.md#gone) [d](gone.md) [e](https://a.b/c)"
+    (page := tmp_path / "page.md").write_text(f"# Kept: `n-step`\n```sh\n# Comment\n```\n{links}")
+    assert list(broken_links(page)) == ["#comment", "page.md#gone", "gone.md"]
 
 
 @pytest.mark.parametrize("name", [*NAMES, "machine"])

@@ -46,8 +46,23 @@ def huber_loss(y_true: Any, y_pred: Any, max_grad: float = 1.0) -> tf.Tensor:
 class DoubleQNAgent:
     """Double Q-learning with two estimators: `q_network`, and a copy with weights of its own.
 
-    `method` may instead be "double_dqn" or "dqn", which train `q_network` alone. Frequencies
-    count the agent's steps. docs/frame_memory.md describes the parameters.
+    Each has a target copy. A coin picks the one to train: its target chooses the next action, and
+    the other's target values it. The agent acts on the maximum of the two.
+
+    Args:
+        target_update_freq: Steps between copies of the networks to their targets.
+        num_burn_in: The frames that the memory must hold before training starts, or None.
+        train_freq: Steps between two updates.
+        method: "double_dqn" and "dqn" train `q_network` alone, in the usual ways.
+        action_repeat: Frames in a step.
+        eval_freq: Steps between evaluations of `eval_episodes` episodes. None is never.
+        save_freq: Steps between calls of `save_weights`. None is never.
+        output_dir: The local folder for all files.
+
+    Attributes:
+        q_networks: The networks that are trained.
+        steps: The steps that `fit` has taken.
+        evaluations: (steps, mean return, mean length) for each evaluation by `fit`.
     """
 
     def __init__(

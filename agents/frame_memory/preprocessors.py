@@ -43,6 +43,8 @@ class Preprocessor:
 class AtariPreprocessor(Preprocessor):
     """Makes a screen grey and resizes it to `new_size`, which is (H, W) or one side of a square.
 
+    It resizes by area. The result is rounded to uint8 for the memory, and float32 for a network.
+
     A `reward_mode` of "positive" gives 1 for a positive reward and else 0, "sign" gives -1, 0 or
     1, and only "clip" uses the two bounds.
     """

@@ -117,7 +117,9 @@ class Readable:
             burn_in: How many rows go before that step.
             cross_episodes: Run on into other episodes of the stream, and have no padding.
             full: Draw only where all of `length` fits.
-            stride: Draw only every so many steps of an episode, from its first.
+            stride: Draw only every so many steps of an episode, from its first. Checkpoints of
+                Dopamine and of the first release do not say where their oldest episode began, so
+                that one is left out.
         """
         options = given(burn_in=burn_in, cross_episodes=cross_episodes, full=full, stride=stride)
         return self._serve(Request("sample_trajectories", (batch_size, length), options))

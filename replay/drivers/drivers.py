@@ -11,7 +11,17 @@ from replay.util.nest import flatten
 
 
 class PyDriver(Driver):
-    """Collects from a Python environment until either limit is reached. None or 0 is no limit."""
+    """Collects from a Python environment until either limit is reached. None or 0 is no limit.
+
+    Unless the environment is batched, the policy's state is reset between episodes.
+
+    Args:
+        observers: Each is called with every row.
+        transition_observers: Each is called with every `Transition`.
+        info_observers: Each is called with `env.get_info()` after every step.
+        end_episode_on_boundary: If False, an episode counts at its last action, and its boundary
+            row is left for the next run.
+    """
 
     def __init__(
         self,

@@ -91,7 +91,10 @@ class EpisodicReplayBuffer(TrajectoryBuffer):
 
     @untraced
     def add_batch(self, items: Any, episode_ids: Any) -> Any:
-        """Adds a row `[B, ...]` to each of the episodes `[B]`, and returns the ids for the next."""
+        """Adds a row `[B, ...]` to each of the episodes `[B]`, and returns the ids for the next.
+
+        A lane gets a new id at -1, or where an episode begins. Rows for an evicted id are dropped.
+        """
         inputs = items, episode_ids, self._begins(items), self._ends(items)
         return on_host(self._add_batch, inputs, _specs_like(episode_ids))
 

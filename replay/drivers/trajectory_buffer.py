@@ -93,7 +93,10 @@ class TrajectoryBuffer:
         """An endless `tf.data.Dataset` of `get_next`, which sees the rows that are added later.
 
         With `single_deterministic_pass`, each iterator instead goes once, in order, through a
-        copy of the rows that are held when it starts.
+        copy of the rows that are held when it starts. Its `ids` are each row's episode, or else
+        `lane * max_length` plus the row's place in `gather_all()`. The constructor's
+        `dataset_window_shift` (by default `num_steps`) is the distance between its windows, and
+        `dataset_drop_remainder` leaves out short batches and windows.
         """
         if single_deterministic_pass:
             batch = optional_whole_number("sample_batch_size", sample_batch_size)

@@ -32,7 +32,7 @@ class TFUniformReplayBuffer(TrajectoryBuffer, Picklable):
 
     Windows are uniform. They stay in one lane and never span the write position, but may cross
     episodes. A row's id is the number of rows that its lane added before it. `seed`, `storage` and
-    `storage_dir` are those of `OutOfGraphReplayBuffer`.
+    `storage_dir` are those of `ReplayBuffer`.
     """
 
     _OWN = frozenset({"_layout", "_drop_remainder", "_window_shift", "_engine", "_lanes", "_flags"})

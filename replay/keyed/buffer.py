@@ -39,7 +39,10 @@ class ReplayBuffer(Picklable):
         next_of: Fields that also have a `next_<name>`, which shares their storage.
         stack_compress: Fields whose last axis is a sliding window, stored a slice at a time.
         default_dtype: float32 if None.
-        Nstep: A dict of `size`, and optionally `gamma`, `rew`, `next` and `discount`.
+        Nstep: A dict of `size`, and optionally `gamma`, `rew`, `next` and `discount`. The fields
+            in `rew` are summed over a window of `size` steps, which stops at `done` or at the
+            episode's end. Those in `next`, and `done`, come from its last step. A step can be
+            sampled once `size - 1` more have been added, or after `on_episode_end`.
         mmap_prefix: Keep each field in the file `<prefix>_<name>.dat`.
         seed: For the buffer's own generator. None takes one from numpy's global state.
         storage: "memory", "compressed", "zstd", or "disk" with `storage_dir`.

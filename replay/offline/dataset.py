@@ -21,6 +21,9 @@ class MDPDataset(Table):
     An end in `episode_terminals` alone is a time limit. Rows after the last flag are an episode
     too, which is not terminal and which `append` continues.
 
+    Arrays of the right dtype are not copied, and numpy refuses to resize them while the dataset
+    lives. `create_mask` gives each transition a `mask` of `mask_size` fair coins.
+
     Attributes:
         trailing_rewards: `[E]`. What the action on an episode's last row earned, if a file gave
             that reward but not the observation that followed. It is in no transition.

@@ -57,6 +57,9 @@ def save_dataset(
 ) -> None:
     """Writes a dataset, whole or not at all.
 
+    One that came from Minari goes back there with the spaces that it declared. An integer space
+    that its rows no longer fit is replaced, with a warning.
+
     Args:
         format: "replay" (checkpoint 0 in a folder), "minari" (a folder), or a file of "d3rlpy"
             (its 2.x layout), "d3rlpy-1.1" or "d3rlpy-0.91". Only "replay" can go to a URL.

@@ -62,7 +62,8 @@ class FixedReplayBuffer(Source, Picklable):
         data_dir: A run, its `replay_logs`, a DQN Replay Dataset folder, or a checkpoint's folder.
         stack_size: By default, the one that the shards were written with.
         suffixes: The shards to use, if not all.
-        max_shards: The most that are in memory, including the one that is being loaded.
+        max_shards: The most that are in memory, including the one that is being loaded. With 1,
+            sampling waits for each load.
         swap_period: After this many batches, the next shard replaces the one held longest.
         storage: "compressed", "zstd" or "memory".
         num_actions: If given, a shard with an action outside `[0, num_actions)` is refused.
@@ -142,7 +143,7 @@ class FixedReplayBuffer(Source, Picklable):
             arguments.warn_if_changed(name, value, self._arguments[setting])
 
     def reseed(self, seed: int | None) -> None:
-        """Draws from now on as a buffer built with this seed would. Staged batches are dropped."""
+        """Starts again at position 0, with this seed. Staged batches are dropped."""
         seed = optional_whole_number("seed", seed, 0)
         draws = _draws_for(_new_seed() if seed is None else seed, len(self._draws.order))
         with self._areas.lock, self._lock:

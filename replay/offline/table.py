@@ -18,7 +18,7 @@ _FEW_ROWS = 1000  # A float32 sum of this many is still good to about six digits
 
 
 class Table:
-    """All of `Table` but `dump` and `load`, which need the formats that need this."""
+    """All of `MDPDataset` but `dump` and `load`, which need the formats that need this."""
 
     # What the file that it came from declared: the number of discrete actions, and Minari's spaces.
     _declared_actions = 0

@@ -58,7 +58,11 @@ def _next(episode: Any, slot: int) -> "Transition | None":
 
 
 class Transition:
-    """A step. `reward` came with `observation`, and `next_reward` is what `action` earned."""
+    """A step. `reward` came with `observation`, and `next_reward` is what `action` earned.
+
+    It is a view of an episode's rows, or built by hand and linked by `prev_transition` and
+    `next_transition`. Assigning to a view makes its episode's batches as slow as hand-built ones.
+    """
 
     __slots__ = ("__weakref__", "_episode", "_own", "_slot", "_store")
     _own: dict[str, Any] | None
