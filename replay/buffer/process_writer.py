@@ -127,8 +127,11 @@ class _Sender:
         self.add_batch(np.full(len(transitions[0]), stream), transitions)
 
     def cut(self, stream: int) -> None:
+        # A copy that has added nothing has no episode to end, and must not take the streams over:
+        # Gymnasium's AsyncVectorEnv builds and closes one environment in the parent process.
         with self._lock:
-            self._put_cut(self._room_for(1), stream)
+            if self._has_claim:
+                self._put_cut(self._room_for(1), stream)
 
     def flush(self) -> None:
         _wait(self._queue, self._queue.put, self._timeout)

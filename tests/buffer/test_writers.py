@@ -222,6 +222,19 @@ def test_the_recorders_take_a_writer():
     assert sorted(states[0]) == sorted(states[1] + states[2])
 
 
+def test_the_workers_of_a_vector_environment_record_with_a_writer_each():
+    def builder(writer):
+        return lambda: RecordReplay(gymnasium.make("Pendulum-v1"), writer)
+
+    buffer = ReplayBuffer.from_env(gymnasium.make("Pendulum-v1"), 100, num_streams=2)
+    builders = [builder(buffer.writer(stream)) for stream in range(2)]
+    env = gymnasium.vector.AsyncVectorEnv(builders, context="fork")
+    env.reset(seed=0)
+    earned = [env.step(np.zeros((2, 1), np.float32))[1] for _ in range(5)]
+    env.close()
+    np.testing.assert_allclose(rewards(buffer), np.transpose(earned).ravel(), rtol=1e-6)
+
+
 def test_a_full_queue_waits_then_raises_and_loses_nothing():
     buffer = make()
     writer = buffer.writer(queue_size=4, timeout=0.05)
