@@ -9,13 +9,14 @@ import gymnasium
 import numpy as np
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_atari_env
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecFrameStack
 
 import replay
 from benchmarks.harness import Timing, once, race, ratio, summary, table
 
 CAPACITY = 20_000
-ROUNDS = 25
+ROUNDS = 200  # Many short turns, since the buffer is a small part of a step.
 OURS = {"replay_buffer_class": replay.sb3.ReplayBuffer, "replay_buffer_kwargs": {"stack_size": 4}}
 
 
@@ -24,6 +25,7 @@ def make_model(**buffer: object) -> DQN:
     env = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", seed=0), 4)
     model = DQN("CnnPolicy", env, buffer_size=CAPACITY, learning_starts=10**9, seed=0, **buffer)
     model.exploration_schedule = lambda progress: 0.05
+    model.set_logger(Logger(None, []))  # Or else each `learn` makes a folder.
     return model.learn(CAPACITY // 10)
 
 
@@ -67,7 +69,7 @@ def main() -> None:
     ]
     for model in models:
         model.learning_starts = 0
-    rows.append(time_row("a step while learning", *time_steps(models, 60)))
+    rows.append(time_row("a step while learning", *time_steps(models, 4)))
     theirs, ours = (functools.partial(model.replay_buffer.sample, 32) for model in models)
     rows.append(time_row("`sample(32)`", *race({"theirs": theirs, "ours": ours}).values()))
     header = ["", "Stable-Baselines3's buffer", "ours", "gain"]

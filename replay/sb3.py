@@ -26,6 +26,7 @@ __all__ = ["ReplayBuffer"]
 _SPARE = 5 / 4  # Rows for each one that is known to be needed: episodes take more than their steps.
 _LEAST_SPARE = 33 / 32  # With less than this, the buffer grows.
 _MOST_SKIPS = 2  # In a row: an evaluation spoils the step that it interrupts, and the next.
+_FIRST_STATE = np.random.default_rng(0).bit_generator.state
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "timeouts")
 
 
@@ -107,7 +108,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
             num_streams=self.n_envs,
             storage=self._storage,
             storage_dir=self._storage_dir,
-            seed=0,  # `sample` seeds it anew.
         )
 
     @property
@@ -144,29 +144,32 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Stores one transition of each environment."""
-        done = np.asarray(done, bool).reshape(-1)
-        if len(done) != self.n_envs:
-            raise ValueError(
-                f"This replay buffer was made for {self.n_envs} environments, but the step is of "
-                f"{len(done)}."
-            )
-        timeout = np.zeros(self.n_envs, bool)
         now = self._observations(obs)
         after = self._observations(next_obs)
-        for env in np.flatnonzero(done).tolist():
-            if self.handle_timeout_termination:
-                timeout[env] = infos[env].get("TimeLimit.truncated", False)
+        terminated = np.asarray(done, bool).ravel().tolist()
+        truncated = [False] * self.n_envs
+        if len(terminated) != self.n_envs:
+            raise ValueError(
+                f"This replay buffer was made for {self.n_envs} environments, but the step is of "
+                f"{len(terminated)}."
+            )
+        for env in [env for env, has_ended in enumerate(terminated) if has_ended]:
+            if self.handle_timeout_termination and infos[env].get("TimeLimit.truncated"):
+                terminated[env] = False
+                truncated[env] = True
             after = {key: self._with_exact_frames(key, env, now[key], after[key]) for key in after}
+        actions = np.asarray(action).reshape(self.n_envs, self.action_dim)
+        rewards = np.asarray(reward).reshape(self.n_envs)
+        self._store(self._nested(now), actions, rewards, self._nested(after), terminated, truncated)
+
+    def _store(self, *step: Any) -> None:
+        """Takes the arguments of `add_batch`."""
         self._make_room()
         try:
-            self._memory.add_batch(
-                self._nested(now),
-                np.asarray(action).reshape(self.n_envs, self.action_dim),
-                np.asarray(reward).reshape(self.n_envs),
-                self._nested(after),
-                done & ~timeout,
-                timeout,
-            )
+            if self.n_envs == 1 and not isinstance(self.obs_shape, dict):  # The faster call.
+                self._memory.add(*[values[0] for values in step])
+            else:
+                self._memory.add_batch(*step)
         except NotSlidingError:
             if not self._skips_left:
                 raise
@@ -175,7 +178,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 "A step is left out, since its next observation does not follow from its "
                 "observation. That happens when an environment moves on without the model, as in "
                 "an evaluation, or in the step at which a callback stops training.",
-                stacklevel=2,
+                stacklevel=3,
             )
         else:
             self._skips_left = _MOST_SKIPS
@@ -219,7 +222,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             stack_size = self._memory.stack_size
             in_use = rows_of_newest(self._memory._engine, self.buffer_size * self.n_envs).max()
             needed = int(in_use) + 2 * stack_size  # With the oldest step's stack, and one more add.
-            if needed * _LEAST_SPARE >= self._memory.capacity // self.n_envs + 1:
+            if needed * _LEAST_SPARE > self._memory.capacity // self.n_envs:
                 self._grow(needed * self.buffer_size / self.size())
             spare = self._memory.capacity // self.n_envs - needed
             self._adds_with_room = 1 + spare // (stack_size + 1)
@@ -242,7 +245,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise RuntimeError("Cannot sample a batch: the replay buffer is empty.")
         horizon = min(self.n_steps, self.size())  # So that there is a whole window from the start.
         wanted = self.buffer_size * self.n_envs
-        self._memory.reseed(None)  # From numpy's global generator, which is what the model seeds.
+        self._follow_global_generator()
         batch = self._memory.sample(
             batch_size,
             update_horizon=horizon,
@@ -265,6 +268,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
             # Without them the model uses its own gamma.
             discounts=None if self.gamma is None else self._tensors(batch["discount"][:, None]),
         )
+
+    def _follow_global_generator(self) -> None:
+        """That is what the model seeds. A jump that it chooses is much quicker than `reseed`."""
+        bits: Any = self._memory._randomness.bits
+        bits.state = _FIRST_STATE
+        bits.advance(int(np.random.random() * 2**53))
 
     def _normalized_returns(self, keys: np.ndarray, horizon: int, env: Any) -> np.ndarray:
         """`[B, 1]`. `VecNormalize` clips each reward, so it cannot be given their sum."""
