@@ -1,24 +1,32 @@
-"""A million frames: the whole process's resident memory while filling, saving and loading.
+"""A million frames with priorities: time and resident memory while filling, saving and loading.
 
-Each row is measured in a new process that does not import TensorFlow. Plain storage needs 7.5 GB.
+Each storage is measured in new processes that do not import TensorFlow. Plain storage needs 7.5 GB.
 """
 
+import functools
 import multiprocessing
+import shutil
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
+
+import numpy as np
 
 from benchmarks import frames
 from benchmarks.atari import HORIZON, STACK
 from benchmarks.checkpoints import megabytes
-from benchmarks.harness import peak_memory, table
-from replay import OutOfGraphReplayBuffer
+from benchmarks.harness import Timing, once, peak_memory, summary, table
+from replay import OutOfGraphPrioritizedReplayBuffer
 
 CAPACITY = 1_000_000
+ROUNDS = 3
 
 
-def _buffer(storage: str) -> OutOfGraphReplayBuffer:
-    return OutOfGraphReplayBuffer(frames.SHAPE, STACK, CAPACITY, 32, HORIZON, storage=storage)
+def _buffer(storage: str) -> OutOfGraphPrioritizedReplayBuffer:
+    return OutOfGraphPrioritizedReplayBuffer(
+        frames.SHAPE, STACK, CAPACITY, 32, HORIZON, storage=storage
+    )
 
 
 def _row(storage: str, what: str, buffer: Any, run: Any) -> list[str]:
@@ -32,34 +40,69 @@ def _row(storage: str, what: str, buffer: Any, run: Any) -> list[str]:
     ]
 
 
-def _fill_and_save(storage: str, laps: int, directory: str) -> list[list[str]]:
+def _add(buffer: Any, steps: Iterator[Any], count: int) -> None:
+    """Priorities are random, so that they compress as badly as real ones."""
+    for priority in np.random.default_rng(count).random(count).data:
+        buffer.add(*next(steps), priority)
+
+
+def _time_saves(buffer: Any, steps: Iterator[Any], directory: str) -> tuple[float, float, float]:
+    """Seconds for a full save, for one after 1% new rows, and for the call that starts one."""
+    shutil.rmtree(directory)  # Nothing is left to reuse.
+    save = functools.partial(buffer.save, directory)
+    full = once(lambda: save(0))
+    _add(buffer, steps, CAPACITY // 100)
+    partial = once(lambda: save(1))
+    _add(buffer, steps, CAPACITY // 100)
+    futures = []
+    pause = once(lambda: futures.append(save(2, wait=False)))
+    futures[0].result()
+    return full, partial, pause
+
+
+def _fill_and_save(storage: str, count: int, directory: str) -> tuple[list[Any], list[Any]]:
     buffer = _buffer(storage)
+    steps = frames.classic_rows(10 * CAPACITY)
 
-    def fill() -> None:
-        for row in frames.classic_rows(laps * CAPACITY):
-            buffer.add(*row)
-        buffer.sample()
+    def save_beside_adds() -> None:
+        future = buffer.save(directory, 0, wait=False)
+        while not future.done():
+            _add(buffer, steps, 1000)
+        future.result()
 
-    rows = [_row(storage, f"add {laps * CAPACITY:,} frames", buffer, fill)]
-    rows.append(_row(storage, "save", buffer, lambda: buffer.save(directory, 0)))
-    rows[-1][1] += f" ({megabytes(directory)} of files)"
-    rows.append(_row(storage, "load over itself", buffer, lambda: buffer.load(directory, 0)))
-    return rows
+    work = {
+        f"add {count:,} frames": lambda: _add(buffer, steps, count),
+        "full save in the background, beside adds at full speed": save_beside_adds,
+        "load over itself": lambda: buffer.load(directory, 0),
+    }
+    rows = [_row(storage, what, buffer, run) for what, run in work.items()]
+    size = megabytes(directory)
+    rounds = [_time_saves(buffer, steps, directory) for _ in range(ROUNDS)]
+    full, partial, pause = map(summary, zip(*rounds, strict=True))
+    return rows, [storage, size, full, *_beside(partial, full), *_beside(pause, full)]
 
 
-def _load(storage: str, directory: str) -> list[list[str]]:
+def _beside(part: Timing, whole: Timing) -> tuple[Timing, str]:
+    return part, f"1/{whole.median / part.median:.0f}"
+
+
+def _load(storage: str, directory: str) -> list[str]:
     buffer = _buffer(storage)
-    return [_row(storage, "load in a new process", buffer, lambda: buffer.load(directory, 0))]
+    return _row(storage, "load in a new process", buffer, lambda: buffer.load(directory, 0))
 
 
 def main() -> None:
-    rows, context = [], multiprocessing.get_context("spawn")
-    for storage, laps in (("memory", 1), ("compressed", 2)):
-        pool = ProcessPoolExecutor(1, context, max_tasks_per_child=1)
+    rows = []
+    saves = []
+    for storage, count in (("memory", 1_100_000), ("compressed", 1_500_000)):
+        pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
         with tempfile.TemporaryDirectory() as directory, pool:
-            rows += pool.submit(_fill_and_save, storage, laps, directory).result()
-            rows += pool.submit(_load, storage, directory).result()
-    table("A million frames", ["storage", "work", "time", "`nbytes`", "peak resident"], rows)
+            filling, saving = pool.submit(_fill_and_save, storage, count, directory).result()
+            rows += [*filling, pool.submit(_load, storage, directory).result()]
+            saves.append(saving)
+    shares = ["after 1% new rows", "of a full save", "pause with `wait=False`", "of a full save"]
+    table("Saving a million frames", ["storage", "files", "full save", *shares], saves)
+    table("Time and memory", ["storage", "work", "time", "`nbytes`", "peak resident"], rows)
 
 
 if __name__ == "__main__":

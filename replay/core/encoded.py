@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,7 @@ class EncodedColumn:
         self._entries = np.zeros((capacity, 2), np.uint32)
         self._chunks = Chunks(capacity, num_streams)
         self._codec = codec(field, self._chunks)
+        self._room: _Room | None = None  # Kept, since making it takes as long as using it.
 
     @property
     def rows(self) -> "EncodedColumn":
@@ -55,15 +56,16 @@ class EncodedColumn:
         entries = np.zeros((len(rows), 2), np.uint32)
         data = rows.reshape(len(rows), -1).view(np.uint8)
         succeeds = self._codec.encoder(data, streams, entries)
+        name = self._field.name
 
         def encode(count: int) -> None:
             if not succeeds(count):
-                raise MemoryError(f"No memory is left for more rows of {self._field.name}.")
+                raise MemoryError(f"No memory is left for more rows of {name}.")
 
         return entries, encode
 
     def close(self) -> None:
-        pass
+        self._room = None
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -87,9 +89,19 @@ class EncodedColumn:
         step = max(1, _BYTES_AT_ONCE // self._field.nbytes)  # A broadcast value stays small.
         for start in range(0, len(slots), step):
             block = slice(start, start + step)
-            entries, encode = self.encoder(np.array(rows[block], order="C"), streams[block])
-            encode(len(entries))
-            _replace(self._entries, self.place().chunks, slots[block], entries)
+            count = len(slots[block])
+            room = self._room_for(count)
+            room.rows[:count] = rows[block]
+            room.streams[:count] = streams[block]
+            room.encode(count)
+            _replace(self._entries, address_of(self._chunks.table), slots[block], room.entries)
+
+    def _room_for(self, count: int) -> "_Room":
+        if self._room is None or len(self._room.rows) < count:
+            rows = np.empty((count, *self._field.shape), self.dtype)
+            streams = np.zeros(count, np.int64)
+            self._room = _Room(rows, streams, *self.encoder(rows, streams))
+        return self._room
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
@@ -109,6 +121,15 @@ class EncodedColumn:
         if slots.size and not -len(self) <= slots.min() <= slots.max() < len(self):
             raise IndexError(f"Slots {where} are out of range for {len(self)} rows.")
         return np.asarray(slots.astype(np.int64) % len(self))
+
+
+class _Room(NamedTuple):
+    """Where assigned rows are encoded."""
+
+    rows: np.ndarray
+    streams: np.ndarray
+    entries: np.ndarray
+    encode: Encode
 
 
 @kernel

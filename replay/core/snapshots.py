@@ -76,6 +76,7 @@ class Snapshot:
         """Puts aside all that may change without notice. Call it once the reader is running."""
         for blocks in self._unwatched:
             blocks.before_edit()
+        self.before_adding(0)  # A signal handler may be saving in the midst of an add.
 
     def before_adding(self, rows: int) -> float:
         """Makes it safe to add so many rows to each stream. Returns how many more are safe then."""
