@@ -23,9 +23,9 @@ CAPACITY = 1_000_000
 ROUNDS = 3
 
 
-def _buffer(storage: str) -> OutOfGraphPrioritizedReplayBuffer:
+def _buffer(storage: str, capacity: int = CAPACITY) -> OutOfGraphPrioritizedReplayBuffer:
     return OutOfGraphPrioritizedReplayBuffer(
-        frames.SHAPE, STACK, CAPACITY, 32, HORIZON, storage=storage
+        frames.SHAPE, STACK, capacity, 32, HORIZON, storage=storage
     )
 
 
@@ -46,6 +46,13 @@ def _add(buffer: Any, steps: Iterator[Any], count: int) -> None:
         buffer.add(*next(steps), priority)
 
 
+def _compile_kernels(storage: str, directory: str) -> None:
+    buffer = _buffer(storage, 100)
+    _add(buffer, frames.classic_rows(100), 100)
+    buffer.save(directory, 0)
+    buffer.load(directory, 0)
+
+
 def _time_saves(buffer: Any, steps: Iterator[Any], directory: str) -> tuple[float, float, float]:
     """Seconds for a full save, for one after 1% new rows, and for the call that starts one."""
     shutil.rmtree(directory)  # Nothing is left to reuse.
@@ -61,6 +68,7 @@ def _time_saves(buffer: Any, steps: Iterator[Any], directory: str) -> tuple[floa
 
 
 def _fill_and_save(storage: str, count: int, directory: str) -> tuple[list[Any], list[Any]]:
+    _compile_kernels(storage, directory)
     buffer = _buffer(storage)
     steps = frames.classic_rows(10 * CAPACITY)
 

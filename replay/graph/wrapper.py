@@ -19,6 +19,7 @@ from replay.graph import ops, tensors
 from replay.graph.foreign import ForeignMemory
 from replay.util import nest
 from replay.util.checks import accepts, whole_number
+from replay.util.folders import open_folder
 
 _MAY_VARY = ("update_horizon", "gamma", "newest")
 _NOT_GIVEN: Any = object()
@@ -316,13 +317,14 @@ class Wrapper(Readable):
     ) -> Future[None] | None:
         """`memory.save`, which includes the staged batches."""
         self._before_change()
-        if not wait and accepts(self.memory.save, "wait"):
-            return self.memory.save(checkpoint_dir, iteration_number, wait=False)
-        if not wait:
-            name = type(self.memory).__name__
-            warnings.warn(f"{name}.save takes no `wait`, so this save blocks.", stacklevel=2)
-        self.memory.save(checkpoint_dir, iteration_number)
-        return None if wait else background.finished()
+        options = {"wait": False} if not wait and accepts(self.memory.save, "wait") else {}
+        future = self.memory.save(checkpoint_dir, iteration_number, **options)
+        if wait or isinstance(future, Future):
+            return None if wait else future
+        name = type(self.memory).__name__
+        warnings.warn(f"{name}.save returns no future, so wait=False has no effect.", stacklevel=2)
+        background.wait_for(open_folder(checkpoint_dir))  # An override may have dropped one.
+        return background.finished()
 
     def load(
         self, checkpoint_dir: Any, suffix: int | str, *, strict: bool = False, keep: str = "newest"

@@ -224,5 +224,16 @@ def test_saving_and_loading_a_gigabyte_takes_no_second_copy(storage, tmp_path):
         before = psutil.Process().memory_info().rss
         for work in (buffer.save, buffer.load):
             print(peak_memory(lambda: work(sys.argv[1], 0))[1] - before)
+
+        def lap_a_background_save():
+            future = buffer.save(sys.argv[1], 1, wait=False)
+            for _ in range(100_000):
+                buffer.add(frame, 0, 0, False)
+            future.result()
+
+        replay.checkpoint.remove(sys.argv[1], 0)  # Or else it would be over at once.
+        print(peak_memory(lap_a_background_save)[1] - before)
     """
-    assert max(map(int, run_python(code, tmp_path, storage).split())) < 128e6
+    saving, loading, background = map(int, run_python(code, tmp_path, storage).split())
+    assert max(saving, loading) < 128e6
+    assert background < 256e6

@@ -319,6 +319,24 @@ def test_loading_restores_every_shard_or_none_and_reissues_no_key(buffer, tmp_pa
     assert keys.isdisjoint(loaded["keys"])
 
 
+def test_a_background_save_holds_the_rows_of_the_call_and_reports_a_shards_error(buffer, tmp_path):
+    fill(buffer, 0, range(1, 21), 20)
+    writer = fill(buffer, 1, range(1, 21), 20)
+    future = buffer.save(tmp_path, 0, wait=False)
+    play(writer, 2, range(21, 31), priority=1.0).flush()
+    assert_windows_are_whole(buffer.sample())
+    buffer.load(tmp_path, 0)
+    assert (future.done(), future.result(), len(buffer)) == (True, None, 40)
+
+    (file := tmp_path / "file").touch()
+    buffer.save(file, 1, wait=False)
+    with pytest.raises(OSError, match="file"):
+        buffer.save(tmp_path, 1)
+    buffer.save(tmp_path, 2, wait=False)
+    assert checkpoints.list_checkpoints(tmp_path) == ["0", "2"]
+    assert checkpoints.verify(tmp_path, 2) == []
+
+
 def test_a_checkpoint_of_format_1_loads(buffer, tmp_path):
     buffer.load(shutil.copytree(DATA / "sharded_buffer_1", tmp_path / "copy"), 0)
     assert_windows_are_whole(batch := buffer.sample(500))

@@ -268,6 +268,24 @@ def test_gin_reaches_each_wrapper_alone_and_the_agents_settings_are_denied():
         gin.bind_parameter("WrappedReplayBuffer.gamma", 0.5)
 
 
+@pytest.mark.parametrize("cls", [WrappedReplayBuffer, WrappedPrioritizedReplayBuffer])
+def test_a_background_save_holds_the_staged_batches(cls, tmp_path):
+    options = {"priority": 1.0} if cls is WrappedPrioritizedReplayBuffer else {}
+    with wrapper(cls, use_staging=True) as first, wrapper(cls, use_staging=True) as second:
+        play(first, range(30), 7, **options).sample()
+        future = first.save(tmp_path, 0, wait=False)
+        expected = tuple(arrays(first.sample()) for _ in range(3))
+        play(first, range(30, 90), 7, **options)
+        future.result()
+        second.load(tmp_path, 0)
+        assert_same(tuple(arrays(second.sample()) for _ in range(3)), expected)
+
+
+def test_a_memory_that_cannot_save_in_the_background_is_waited_for(tmp_path):
+    with pytest.warns(UserWarning, match="Fixed.save returns no future"):
+        assert wrapper(wrapped_memory=Fixed()).save(tmp_path, 0, wait=False).done()
+
+
 def test_a_missing_checkpoint_is_both_kinds_of_not_found(tmp_path):
     with pytest.raises(
         tf.errors.NotFoundError, match=r"^Missing file: .*observation_ckpt\.3\.gz$"

@@ -132,7 +132,8 @@ def test_as_a_wrapped_memory_it_ignores_adds_and_resumes_exactly(folder, use_sta
         assert first.memory.add_count == 300 + 12
         for _ in range(3):
             first.sample()
-        first.save(tmp_path, 4)
+        first.save(tmp_path, 3)
+        first.save(tmp_path, 4, wait=False).result()
         second.sample()
         second.load(tmp_path, 4)
         for _ in range(4):
