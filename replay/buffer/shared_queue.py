@@ -50,6 +50,9 @@ class SharedQueue:
         """An empty queue, and its lifeline's writing end as a file."""
         if os.name != "posix":
             raise NotImplementedError("Writers in other processes need Linux or macOS.")
+        most = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // dtype.itemsize
+        if size > most:  # The system would agree, and run out only as the queue goes round.
+            raise ValueError(f"queue_size is {size:,}, but all memory holds only {most:,} steps.")
         with _nameless_file() as file:
             file.truncate(_HEADER_BYTES + size * dtype.itemsize)
             reading, writing = os.pipe()

@@ -182,6 +182,7 @@ def test_a_bad_step_is_refused_at_once_in_the_buffers_own_words(call):
         ({"stream": [1, 1]}, "different numbers"),
         ({"stream": []}, "at least one stream"),
         ({"stream": [0, 1], "queue_size": 1}, "queue_size must be at least 2"),
+        ({"queue_size": 10**12}, "all memory holds only"),
         ({"timeout": -1}, "timeout must be"),
     ],
 )
@@ -376,8 +377,9 @@ def test_an_interrupted_call_adds_all_or_nothing(call):
     assert_all_or_nothing(build, lambda pair: call(pair[1]), observe, every=2)
 
 
-def queues_of(process):
-    return Path(f"/proc/{process}/maps").read_text().count("replay-queue")
+def mapped_queues():
+    """The system frees a "deleted" file with its last user, so not even SIGKILL can leave one."""
+    return Path("/proc/self/maps").read_text().count("/memfd:replay-queue (deleted)")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -385,7 +387,7 @@ def test_replaced_writers_and_a_dropped_buffer_leave_no_thread_file_or_memory():
     def held():
         gc.collect()
         threads = [each.name for each in threading.enumerate()].count("replay-writers")
-        return threads, queues_of("self"), psutil.Process().num_fds()
+        return threads, mapped_queues(), psutil.Process().num_fds()
 
     wait_until(lambda: held()[:2] == (0, 0))
     before = held()
