@@ -65,6 +65,15 @@ def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name in parameters}
 
 
+def start_saving(buffer: Any, directory: str, number: int) -> Any:
+    """Saves a buffer in the background, and returns the future. One of Dopamine's just saves."""
+    inner = getattr(buffer, "memory", buffer)
+    if all("wait" in inspect.signature(each.save).parameters for each in (buffer, inner)):
+        return buffer.save(directory, number, wait=False)
+    buffer.save(directory, number)
+    return None
+
+
 def overridden(instance: Any, base: type, methods: Iterable[str]) -> list[str]:
     """Returns those of `base`'s methods that a subclass, or the instance itself, has replaced."""
     return [

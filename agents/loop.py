@@ -37,7 +37,7 @@ class Loop:
     ) -> None:
         self.games: dict[int, Game] = {}  # Those under way, by stream.
         self._player = player
-        self._environments = environments
+        self.environments = environments
         self._draw_seed = draw_seed
         self._clip_rewards = clip_rewards
         self.keep_moves = keep_moves
@@ -70,12 +70,12 @@ class Loop:
         return game
 
     def _start(self, count: float, max_steps: float) -> None:
-        idle = len(self._environments) - len(self.games)
+        idle = len(self.environments) - len(self.games)
         if (count := min(count, idle)) <= 0:
             return
         streams = (stream for stream in itertools.count() if stream not in self.games)
         seeds = {stream: self._draw_seed() for stream in itertools.islice(streams, int(count))}
-        for stream, first in self._environments.call(episodes.reset, seeds).items():
+        for stream, first in self.environments.call(episodes.reset, seeds).items():
             moves: list[Any] | None = [] if self.keep_moves else None
             self.games[stream] = Game(seeds[stream], max_steps, first, moves)
 
@@ -83,7 +83,7 @@ class Loop:
         seen = {stream: self._as_seen(self.games[stream].last) for stream in streams}
         actions = dict(zip(streams, self._player.choose_actions(seen), strict=True))
         finished = []
-        for stream, result in self._environments.call(episodes.step, actions).items():
+        for stream, result in self.environments.call(episodes.step, actions).items():
             result = self.games[stream].note(actions[stream], result)
             if result.ended:
                 self._player.close_episode(stream, self._as_seen(result))
@@ -122,6 +122,15 @@ def as_player(agent: Any, num_envs: int = 1) -> Player:
             "Extend DQNAgent."
         )
     return compat.ProtocolPlayer(agent)
+
+
+def can_stop_in_an_episode(agent: Any) -> bool:
+    """Tells whether the agent's checkpoint is sure to hold all that it knows of an open episode."""
+    if not isinstance(agent, Stepping):
+        return False
+    # Code for one environment may count on checkpoints between episodes, as Dopamine's are.
+    hooks = (*PROTOCOL, "_reset_state", "_record_observation")
+    return agent.num_envs > 1 or not compat.overridden(agent, Stepping, hooks)
 
 
 def play_episode(

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Persistent(Stepping):
     _rng: np.random.Generator
     _seeds: keras.random.SeedGenerator
     _manages_files = True
+    _write_archive: Callable[[Path, Any], None] = staticmethod(archive.write)
 
     def bundle_and_checkpoint(
         self, checkpoint_dir: str | os.PathLike[str], iteration_number: int
@@ -46,7 +47,7 @@ class Persistent(Stepping):
                 "Training has diverged: the weights are no longer finite, and were not saved. "
                 "Lower the learning rate, or set max_gradient_norm."
             )
-        archive.write(directory / layout.weights_name(iteration_number), saved)
+        self._write_archive(directory / layout.weights_name(iteration_number), saved)
         if self._manages_files:
             self._replay.save(os.fspath(directory), iteration_number)
             self._remove_old_files(directory, iteration_number)
@@ -93,9 +94,13 @@ class Persistent(Stepping):
         learner.restore({"online": self._acting_weights()}, {"online": weights})
         self._learner.sync_targets()
 
-    def hand_over_files(self) -> Any:
-        """Returns the buffer. From now on the caller saves it, loads it and deletes old files."""
+    def hand_over_files(self, write: Callable[[Path, Any], None] = archive.write) -> Any:
+        """Returns the buffer. From now on the caller saves it, loads it and deletes old files.
+
+        `write(path, variables)` gets a copy of the variables, which it may write later.
+        """
         self._manages_files = False
+        self._write_archive = write
         return self._replay
 
     def _acting_weights(self) -> list[Any]:

@@ -51,23 +51,30 @@ class Reporter:
         self._log_prefix = log_prefix
         self._log_period = log_period
 
-    def publish(self, progress: Progress, agent: Any) -> None:
-        """Brings every report up to date."""
+    def publish(self, progress: Progress, agent: Any) -> list[dict[str, Any]]:
+        """Brings every report up to date, and returns the lines of metrics that are new.
+
+        `agent` is None if it has trained since its last evaluation.
+        """
         self._keep_best(progress, agent)
         self._run.write_log(progress, self._log_prefix, self._log_period)
-        for row in self._run.write_metrics(progress):
+        rows = self._run.write_metrics(progress)
+        for row in rows:
             with self.summary_writer.as_default(step=row["iteration"]):
                 for tag, key in _SCALARS.items():
                     if row[key] is not None:
                         tf.summary.scalar(tag, row[key])
                 for name, score in _scores(row).items():
                     tf.summary.scalar(f"Scores/{name}", score)
+                for name, mean in progress.finished[row["iteration"]].info_means.items():
+                    tf.summary.scalar(f"Info/{name}", mean)
             self.summary_writer.flush()
             with contextlib.suppress(BrokenPipeError):
                 print(_summary_line(row), flush=True)
+        return rows
 
     def _keep_best(self, progress: Progress, agent: Any) -> None:
-        if not progress.finished or progress.current.episodes or not hasattr(agent, "get_weights"):
+        if not progress.finished or not hasattr(agent, "get_weights"):
             return
         score = progress.finished[-1].eval.average_return
         if score is not None and score >= self._best_score():

@@ -1,12 +1,13 @@
-"""The runner: iterations of training and evaluation, with a checkpoint after each."""
+"""The runner: iterations of training and evaluation, with checkpoints after and within them."""
 
 import contextlib
 import logging
 import math
 import os
+import random
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Self
 
 import gin
@@ -17,11 +18,12 @@ from tqdm import tqdm
 
 from agents import compat, devices, vector
 from agents.atari import create_atari_environment
-from agents.config import parameters, registry
+from agents.config import registry
 from agents.episodes import Game
-from agents.loop import Loop, Quota, as_player
+from agents.loop import Loop, Quota, as_player, can_stop_in_an_episode
 from agents.reporting import Reporter
-from agents.runs import layout, lock
+from agents.runs import games, layout, lock, transfer
+from agents.runs.callbacks import Callbacks
 from agents.runs.checkpointer import Checkpointer
 from agents.runs.directory import RunDirectory
 from agents.runs.log import ReplayLog
@@ -29,7 +31,16 @@ from agents.runs.progress import Phase, Progress
 from agents.runs.signals import StopRequest
 from replay.util import atomic, checks
 
+_NOT_REBUILT = (
+    "Environment %d cannot be rebuilt: its seed and actions did not lead to the saved observation. "
+    "Its episode ends as at a time limit, and the run will differ from an unbroken one."
+)
+
 _log = logging.getLogger(__name__)
+
+
+class _StoppedError(Exception):
+    """A callback has ended the run."""
 
 
 @gin.configurable(denylist=["base_dir"])
@@ -65,13 +76,17 @@ class Runner:
         log_shard_size: int | None = None,
         num_envs: int = 1,
         env_processes: int = 0,
+        checkpoint_seconds: float | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        callbacks: Sequence[Any] = (),
+        info_keys: Sequence[str] = (),
     ) -> None:
         checks.at_least(0, num_iterations=num_iterations, training_steps=training_steps, seed=seed)
         checks.at_least(0, evaluation_steps=evaluation_steps, replay_save_period=replay_save_period)
         checks.at_least(0, evaluation_episodes=evaluation_episodes)
         checks.positive(log_every_n=log_every_n, max_steps_per_episode=max_steps_per_episode)
         checks.positive(max_training_steps=max_training_steps, keep_every=keep_every)
-        checks.positive(log_shard_size=log_shard_size)
+        checks.positive(log_shard_size=log_shard_size, checkpoint_seconds=checkpoint_seconds)
         for prefix in checkpoint_file_prefix, logging_file_prefix:
             if not re.fullmatch(r"[\w-]+", prefix):
                 raise ValueError(
@@ -92,6 +107,10 @@ class Runner:
         self._seed = checks.optional_whole_number("seed", checks.plain(seed), 0)
         self._num_envs = checks.whole_number("num_envs", num_envs)
         self._env_processes = checks.whole_number("env_processes", env_processes, 0, self._num_envs)
+        self._checkpoint_seconds = checks.plain(checkpoint_seconds) or math.inf
+        self._next_checkpoint = math.inf  # By `time.monotonic`.
+        self._init_from = init_from
+        self._callbacks = Callbacks(callbacks, info_keys)
         self._stop = StopRequest()
         self._unsaved = False
         self._run = RunDirectory(base_dir)
@@ -108,8 +127,8 @@ class Runner:
                 self._settings(),
                 checkpoint_file_prefix,
                 checks.plain(keep_every),
-                _is_our_setting,
             )
+            resources.callback(self._checkpointer.close)
             self._progress = self._start()
             self._replay_log = self._open_log(log_shard_size) if log_shard_size else None
             self._resources: contextlib.ExitStack | None = resources.pop_all()
@@ -118,17 +137,22 @@ class Runner:
         """Runs the remaining iterations. After a signal, checkpoints and raises SystemExit."""
         if self._resources is None:
             raise RuntimeError("This runner is closed. Make a new one to resume the run.")
-        with self, self._stop:
-            self._reporter.publish(self._progress, self._agent)
-            while not (ending := self._ending()):
-                self._run_one_iteration()
+        with self, self._stop, contextlib.ExitStack() as at_end:
+            self._callbacks.tell("on_start", self._settings())
+            at_end.callback(self._callbacks.tell, "on_end")
+            try:
+                self._resume_play()
+                while not (ending := self._ending()):
+                    self._run_one_iteration()
+            except _StoppedError:
+                ending = f"{self._callbacks.stopped_by} stopped the run. The same command goes on."
             _log.info("%s", ending)
 
     def close(self) -> None:
-        """Frees the agent, the environment and the lock."""
+        """Waits for a save that is under way, and frees the agent, environments and lock."""
         if self._resources is not None:
-            self._resources.close()
-            self._resources = None
+            with self._resources:
+                self._resources = None
 
     def __enter__(self) -> Self:
         return self
@@ -170,6 +194,7 @@ class Runner:
         resources.callback(getattr(self._agent, "close", lambda: None))
         player = as_player(self._agent, self._num_envs)
         self._loop = Loop(player, environments, self._draw_seed, self._clip_rewards)
+        self._stops_anywhere = can_stop_in_an_episode(self._agent)
         end_episode = getattr(self._agent, "end_episode", None)  # An offline agent needs none.
         if end_episode and not compat.accepted(end_episode, terminal=False):
             _log.warning(
@@ -196,6 +221,7 @@ class Runner:
         """Returns gin's operative settings, and those that matter even if gin did not set them."""
         settings = registry.operative_settings()
         settings["Runner.seed"] = repr(self._seed)
+        settings["Runner.num_envs"] = repr(self._num_envs)
         settings["agent"] = type(self._agent).__name__
         if spec := getattr(getattr(self._environment, "environment", None), "spec", None):
             settings["environment"] = spec.id
@@ -211,6 +237,8 @@ class Runner:
 
     def _start(self) -> Progress:
         resumed = self._checkpointer.resume()
+        if resumed is None and self._init_from is not None:
+            transfer.init_from(self._init_from, self._agent)
         for binding in self._unused_bindings():
             _log.warning("The binding %s has no effect on this run.", binding)
         self._run.write_header(checkpointed=resumed is not None)
@@ -221,6 +249,24 @@ class Runner:
         sizes = shard_size, self._max_steps_per_episode, self._progress.training_steps
         space = self._environment.observation_space
         return ReplayLog(self._run.path, self._agent, space, *sizes, self._clip_rewards)
+
+    def _resume_play(self) -> None:
+        """Brings the reports up to date, and goes back into the games that were under way."""
+        play = self._checkpointer.resumed_play
+        self._publish(None if play or self._progress.current.steps else self._agent)
+        if play:
+            self._agent.eval_mode = play["eval_mode"]
+            self._loop.keep_moves = self._is_logging()
+            generators = np.random.get_state(), random.getstate()  # An environment may use them.
+            lost = games.restore(self._loop, play["games"])
+            np.random.set_state(generators[0])
+            random.setstate(generators[1])
+            current = self._progress.current
+            for stream in lost:
+                _log.warning(_NOT_REBUILT, stream)
+                phase = current.eval if self._agent.eval_mode else current.train
+                self._record(phase, self._loop.cut(stream))
+        self._next_checkpoint = time.monotonic() + self._checkpoint_seconds
 
     # Playing.
 
@@ -234,14 +280,20 @@ class Runner:
         return None
 
     def _run_one_iteration(self) -> None:
-        self._run_train_phase()
+        if not (self._loop.games and self._agent.eval_mode):  # Else it resumes in the evaluation.
+            self._run_train_phase()
         self._run_eval_phase()
+        self._loop.games.clear()  # There are some only if it resumed with another schedule.
         self._progress.finish_iteration()
         period = self._replay_save_period
         due = period > 0 and len(self._progress.finished) % period == 0
         self._save(save_replay=due)
         self._unsaved = period > 0 and not due
-        self._reporter.publish(self._progress, self._agent)
+        self._publish(self._agent)
+
+    def _publish(self, evaluated_agent: Any) -> None:
+        for row in self._reporter.publish(self._progress, evaluated_agent):
+            self._callbacks.tell("on_iteration", row)
 
     def _run_train_phase(self) -> None:
         self._agent.eval_mode = False
@@ -270,12 +322,11 @@ class Runner:
     def _play(self, phase: Phase, max_steps: int, bar: tqdm) -> int:
         """Plays until a game ends, records it in `phase`, and returns its length."""
         loop, quota = self._loop, self._quota(phase)
-        loop.keep_moves = self._replay_log is not None and not self._agent.eval_mode
+        loop.keep_moves = self._is_logging()
         finished: list[Game] = []
         while not finished:
-            if self._stop.signal_number is not None and not loop.games:
-                bar.close()
-                self._exit(self._stop.signal_number)
+            if self._stops_anywhere or not loop.games:
+                self._checkpoint_or_stop(bar)
             start, before = time.perf_counter(), loop.open_steps
             # A subclass that calls this gets its game, whatever the quota.
             new_games = max(quota.new_games(loop), not loop.games)
@@ -289,22 +340,61 @@ class Runner:
         bar.set_postfix_str(f"last return {game.total:g}", refresh=False)
         return length
 
+    def _is_logging(self) -> bool:
+        return self._replay_log is not None and not self._agent.eval_mode
+
     def _record(self, phase: Phase, game: Game) -> None:
-        phase.lengths.append(game.length)
-        phase.returns.append(game.total)
-        if self._replay_log is not None and not self._agent.eval_mode:
+        if self._replay_log is not None and self._is_logging():
             self._replay_log.write(game)
+        self._record_episode(phase, game.length, game.total, game.last.info)
+
+    def _record_episode(
+        self, phase: Phase, length: int, total: float, last_info: Mapping[str, Any]
+    ) -> None:
+        info = self._callbacks.chosen(last_info)
+        phase.add_episode(length, total, info)
+        if self._callbacks:
+            metrics = {
+                "phase": "eval" if self._agent.eval_mode else "train",
+                "iteration": len(self._progress.finished),
+                "training_steps": self._progress.training_steps,
+                "length": length,
+                "return": total,
+                **{f"info_{key}": value for key, value in info.items()},
+            }
+            self._callbacks.tell("on_episode", metrics)
+
+    # Checkpoints.
+
+    def _checkpoint_or_stop(self, bar: tqdm) -> None:
+        """Does what a signal, a callback or the clock asks for. Call it between any two steps."""
+        if self._stop.signal_number is not None or self._callbacks.stopped_by:
+            bar.close()
+            self._exit()
+        is_due = self._unsaved and time.monotonic() >= self._next_checkpoint
+        if not self._checkpointer.is_saving() and is_due:
+            self._save(self._replay_save_period > 0, interrupted=True)
 
     def _save(self, save_replay: bool, interrupted: bool = False) -> None:
-        if self._replay_log is not None:
-            self._replay_log.flush()
-        self._checkpointer.save(self._progress, save_replay, interrupted)
+        """Checkpoints the last iteration's end, or in the background the one that is under way."""
+        self._next_checkpoint = time.monotonic() + self._checkpoint_seconds
+        self._checkpointer.wait()
+        log_saved = None if self._replay_log is None else self._replay_log.start_flush()
+        steps = self._progress.current.steps + self._loop.open_steps if interrupted else None
+        play = None
+        if self._loop.games:
+            play = {"eval_mode": self._agent.eval_mode, "games": games.save(self._loop)}
+        self._checkpointer.save(self._progress, save_replay, steps, play, log_saved)
+        self._unsaved = False
 
-    def _exit(self, signal_number: int) -> NoReturn:
+    def _exit(self) -> NoReturn:
         if self._unsaved:
             self._save(self._replay_save_period > 0, interrupted=True)
+        self._checkpointer.wait()
+        if self._stop.signal_number is None:
+            raise _StoppedError
         _log.info("Stopped. The same command resumes the run.")
-        raise SystemExit(128 + signal_number)
+        raise SystemExit(128 + self._stop.signal_number)
 
     def _bar(self, phase: str, total: int | None, done: int) -> tqdm:
         return tqdm(
@@ -329,13 +419,6 @@ class TrainRunner(Runner):
 
     def _run_eval_phase(self) -> None:
         pass
-
-
-def _is_our_setting(name: str) -> bool:
-    """Tells our parameters from a user's that are named alike, such as "MyAgent.scale"."""
-    owner, _, parameter = name.rpartition("/")[2].rpartition(".")
-    record = registry.find(owner) if owner else None
-    return record is None or parameters.is_ours(record.wrapped, parameter)
 
 
 def _seed_everything(seed: int | None, deterministic_ops: bool) -> np.random.Generator:

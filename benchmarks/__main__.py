@@ -23,7 +23,7 @@ NAMES = (
         "startup",
     ),
     *("soak", "keyed", "drivers", "offline", "distributed", "writers", "reading", "camera"),
-    *("sb3", "sb3_learning"),
+    *("sb3", "sb3_learning", "kills"),
 )
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -1,31 +1,37 @@
 """DQN's steps per second beside Stable-Baselines3's, and where ours spends its time.
 
-Both have the same network, batch, Adam with clipped gradients, epsilon and update period. Each
+Both have the same network, batch, Adam with clipped gradients, epsilon and replay ratio. Each
 lives in a process of its own, since their thread pools would compete, and they take turns.
 """
 
 import collections
 import contextlib
+import functools
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 from benchmarks.harness import Timing, once, ratio, summary, table
 
-ROUNDS, WARM_UP, CAPACITY, EPSILON, PERIOD = 9, 500, 20_000, 0.05, 4
-PARTS = "update", "wait for replay", "add", "action", "environment"
+ROUNDS, WARM_UP, CAPACITY, EPSILON, PERIOD = 9, 512, 20_000, 0.05, 4
+PARTS = "update", "wait for replay", "stack and add", "action", "environment"
 
 
 class Task(NamedTuple):
     name: str
     batch_size: int
-    steps: int  # In one round.
+    steps: int  # In one round, over all environments.
+    num_envs: int
 
 
-TASKS = Task("CartPole", 128, 1000), Task("Pong", 32, 120)
+TASKS = [
+    Task(name, batch_size, steps, num_envs)
+    for name, batch_size, steps in (("CartPole", 128, 960), ("Pong", 32, 128))
+    for num_envs in (1, 16)
+]
 
 # The state of a worker process.
 _advance: Callable[[int], Any]
@@ -42,15 +48,6 @@ def _watch(owner: Any, method: str, part: str) -> None:
         return result
 
     setattr(owner, method, timed)
-
-
-def _play(agent: Any, env: Any) -> Iterator[None]:
-    while True:
-        action, done = agent.begin_episode(env.reset()), False
-        while not done:
-            observation, reward, done, _ = env.step(action)
-            action = agent.end_episode(reward) if done else agent.step(reward, observation)
-            yield
 
 
 def _unpadded_torso() -> Any:
@@ -72,19 +69,23 @@ def ours(task: Task) -> Callable[[int], Any]:
     import gin
 
     import agents
+    from agents.loop import Loop, as_player
+    from agents.vector import InProcess
 
     options: dict[str, Any] = {}
     if task.name == "Pong":
-        env, options["network"] = agents.create_atari_environment("Pong"), _unpadded_torso()
+        create: Any = functools.partial(agents.create_atari_environment, "Pong")
+        options["network"] = _unpadded_torso()
     else:
-        env = agents.create_gym_environment("CartPole-v1", keep_time_limit=True)
+        create = functools.partial(agents.create_gym_environment, "CartPole-v1")
         options = {"observation_shape": (4,), "observation_dtype": "float32", "stack_size": 1}
         options["network"] = agents.DenseNetwork
+    envs = [create() for _ in range(task.num_envs)]
     build = agents.DQNAgent
     gin.bind_parameter("WrappedReplayBuffer.batch_size", task.batch_size)
     gin.bind_parameter("WrappedReplayBuffer.replay_capacity", CAPACITY)
     agent = build(
-        env.action_space.n,
+        envs[0].action_space.n,
         min_replay_history=WARM_UP,
         update_period=PERIOD,
         epsilon_fn=agents.identity_epsilon,
@@ -93,31 +94,33 @@ def ours(task: Task) -> Callable[[int], Any]:
         jit_compile=True,
         **options,
     )
-    owners = agent, agent._replay, agent, agent, env
-    methods = "_update", "sample", "_store_transition", "_select_action", "step"
+    environments = InProcess(envs)
+    loop = Loop(as_player(agent, task.num_envs), environments, lambda: None, clip_rewards=True)
+    owners = agent, agent._replay, agent, agent, environments
+    methods = "_update", "sample", "_follow_step", "_select_actions", "call"
     for owner, method, part in zip(owners, methods, PARTS, strict=True):
         _watch(owner, method, part)
-    steps = _play(agent, env)
-    return lambda count: [next(steps) for _ in range(count)]
+    return lambda count: [loop.step() for _ in range(count // task.num_envs)]
 
 
 def theirs(task: Task) -> Callable[[int], Any]:
     from stable_baselines3 import DQN
     from stable_baselines3.common import env_util, vec_env
 
-    arguments: tuple[Any, ...] = "MlpPolicy", "CartPole-v1"
+    arguments: tuple[Any, ...] = "MlpPolicy", env_util.make_vec_env("CartPole-v1", task.num_envs)
     options = {"net_arch": [512, 512]}
     if task.name == "Pong":
         import ale_py  # noqa: F401 (registers the games)
 
-        env = env_util.make_atari_env("ALE/Pong-v5", env_kwargs={"frameskip": 1})
+        env = env_util.make_atari_env("ALE/Pong-v5", task.num_envs, env_kwargs={"frameskip": 1})
         arguments, options = ("CnnPolicy", vec_env.VecFrameStack(env, 4)), {}
     model = DQN(
         *arguments,
         buffer_size=CAPACITY,
         learning_starts=WARM_UP,
         batch_size=task.batch_size,
-        train_freq=PERIOD,
+        train_freq=max(PERIOD // task.num_envs, 1),  # It counts steps of all at once.
+        gradient_steps=max(task.num_envs // PERIOD, 1),
         exploration_initial_eps=EPSILON,
         exploration_final_eps=EPSILON,
         policy_kwargs=options,
@@ -160,11 +163,13 @@ def main() -> None:
     rates, profiles = [], []
     for task in TASKS:
         mine, peer, parts = measure(task)
-        rates.append([task.name, _rate(mine), _rate(peer), ratio(peer, mine)])
+        rates.append([task.name, task.num_envs, _rate(mine), _rate(peer), ratio(peer, mine)])
         share = f"{parts['wait for replay'] / parts['update']:.1%}"
-        profiles.append([task.name, *(f"{parts[part] * 1e6:,.0f}" for part in PARTS), share])
-    table("Steps per second", ["task", "staged-replay", "Stable-Baselines3", "speed-up"], rates)
-    table("Our mean µs per step", ["task", *PARTS, "wait / update"], profiles)
+        times = (f"{parts[part] * 1e6:,.0f}" for part in PARTS)
+        profiles.append([task.name, task.num_envs, *times, share])
+    named = "task", "environments"
+    table("Steps per second", [*named, "staged-replay", "Stable-Baselines3", "speed-up"], rates)
+    table("Our mean µs per step", [*named, *PARTS, "wait / update"], profiles)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The Ray actor where the learner leaves weights and the collectors leave their results."""
 
 import collections
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 _MOST_REPORTS = 100_000
@@ -12,6 +13,7 @@ class Report(NamedTuple):
     collector: int
     length: int
     total: float
+    info: Mapping[str, Any] = {}  # The chosen keys of its last one.
 
 
 class Weights(NamedTuple):

@@ -31,6 +31,7 @@ class Job(NamedTuple):
     pull_period: int
     block_size: int
     num_envs: int
+    info_keys: tuple[str, ...]
 
 
 class Collector:
@@ -49,7 +50,8 @@ class Collector:
         puller.wait_for_weights()
         while True:
             for game in loop.step(max_steps=job.max_steps_per_episode):
-                board.report.remote(Report(number, game.length, game.total))
+                info = {k: v for k, v in game.last.info.items() if k in job.info_keys}
+                board.report.remote(Report(number, game.length, game.total, info))
             for _ in range(job.num_envs):
                 puller.count_step()
 

@@ -79,7 +79,7 @@ class ApexRunner(Runner):
         episodes = self._max_steps_per_episode, self._clip_rewards
         config = registry.own_modules(), gin.config_str()
         sizes = self._pull_period, self._block_size, self._num_envs
-        job = Job(*config, self._makers, *episodes, *sizes)
+        job = Job(*config, self._makers, *episodes, *sizes, self._callbacks.info_keys)
         seed = self._draw_seed()
         crew = Crew(job, self._epsilons, self._memory, self._collector_options, seed)
         assert self._resources is not None
@@ -93,14 +93,11 @@ class ApexRunner(Runner):
         self._agent.eval_mode = False
         with self._bar("train", self._training_steps, phase.steps) as bar:
             while phase.steps < wanted:
-                if self._stop.signal_number is not None:
-                    bar.close()
-                    self._exit(self._stop.signal_number)
+                self._checkpoint_or_stop(bar)
                 start = time.perf_counter()
                 self._learn_a_while()
                 for report in self._crew.visit(self._agent):
-                    phase.lengths.append(report.length)
-                    phase.returns.append(report.total)
+                    self._record_episode(phase, report.length, report.total, report.info)
                     self._unsaved = True
                     bar.set_postfix_str(f"last return {report.total:g}", refresh=False)
                     bar.update(report.length)

@@ -95,6 +95,7 @@ class OfflineRunner(Runner):
         unused |= {"replay_save_period", "log_shard_size", "clip_rewards"}
         if self._num_actions is not None:  # There is no environment.
             unused |= {"evaluation_steps", "evaluation_episodes", "max_steps_per_episode"}
+            unused |= {"num_envs", "env_processes", "info_keys"}
         return super()._ignored_parameters() | unused
 
     def _unused_bindings(self) -> list[str]:
@@ -119,9 +120,7 @@ class OfflineRunner(Runner):
         self._agent.eval_mode = False
         with self._bar("train", self._training_steps, phase.steps) as bar:
             for _ in range(int(left)):
-                if self._stop.signal_number is not None:
-                    bar.close()
-                    self._exit(self._stop.signal_number)
+                self._checkpoint_or_stop(bar)
                 start = time.perf_counter()
                 self._agent.learn_from(self._batches.sample())
                 phase.seconds += time.perf_counter() - start

@@ -1,15 +1,18 @@
 """Saves all that decides a run's future, and finds the newest state that can be restored."""
 
+import copy
 import logging
 import os
 import random
-from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from agents import compat
+from agents.config import parameters, registry
 from agents.runs import archive, checkpoints, layout, settings
 from agents.runs.checkpoints import Checkpoint
 from agents.runs.directory import RunDirectory
@@ -41,7 +44,10 @@ def load_buffer(replay: Any, directory: os.PathLike[str], number: int) -> None:
 
 
 class Checkpointer:
-    """Checkpoints any agent that has Dopamine's `bundle_and_checkpoint` and `unbundle`."""
+    """Checkpoints any agent that has Dopamine's `bundle_and_checkpoint` and `unbundle`.
+
+    A save first copies all that it needs, so a thread can write the files while the run goes on.
+    """
 
     def __init__(
         self,
@@ -51,7 +57,6 @@ class Checkpointer:
         present_settings: dict[str, str],
         prefix: str,
         keep_every: int | None,
-        is_our_setting: Callable[[str], bool],
     ) -> None:
         self._run = run
         self._agent = agent
@@ -59,32 +64,97 @@ class Checkpointer:
         self._settings = present_settings
         self._prefix = prefix
         self._keep_every = keep_every
-        self._is_our_setting = is_our_setting
-        # Any other agent saves its own buffer, along with its weights.
-        self._replay: Any = agent.hand_over_files() if hasattr(agent, "hand_over_files") else None
+        self.resumed_play: Any = None  # The `play` that was saved with the checkpoint resumed.
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._unwritten: dict[Path, Any] | None = None  # A dict while archives are put off.
+        self._replay: Any = None  # An agent that keeps it saves it, along with its weights.
+        if hand_over := getattr(agent, "hand_over_files", None):
+            self._replay = hand_over(**compat.accepted(hand_over, write=self._write_archive))
 
     def leave_out_replay(self) -> None:
         """From now on the agent's buffer is neither saved nor loaded."""
         self._replay = None
 
-    def save(self, progress: Progress, save_replay: bool, interrupted: bool = False) -> None:
-        """Saves the end of the last iteration, or if `interrupted` the one under way."""
-        root, finished = self._run.checkpoint_root, len(progress.finished)
-        if interrupted:
-            new = Checkpoint(root, finished, progress.current.episodes)
-        else:
-            new = Checkpoint(root, finished - 1)
+    def save(
+        self,
+        progress: Progress,
+        save_replay: bool,
+        steps: int | None = None,
+        play: Any = None,
+        log_saved: Future[Any] | None = None,
+    ) -> None:
+        """Saves the end of the last iteration, or the one under way after its first `steps`.
+
+        Only the first kind waits for its files. `play` is the caller's own state.
+        The marker waits for `log_saved` too.
+        """
+        self.wait()
+        wait = steps is None
+        number = len(progress.finished) - 1 if wait else len(progress.finished)
+        new = Checkpoint(self._run.checkpoint_root, number, steps)
         new.begin()
+        directory = os.fspath(new.directory)
+        self._unwritten = None if wait else {}
+        try:
+            bundle = self._agent.bundle_and_checkpoint(directory, number)
+            archives = self._unwritten or {}
+        finally:
+            self._unwritten = None
         state = {
-            "agent": self._agent.bundle_and_checkpoint(os.fspath(new.directory), new.number),
+            "agent": copy.deepcopy(bundle),
             "episode_seeds": self._rng.bit_generator.state,
             "numpy": np.random.get_state(),
             "python": random.getstate(),
+            **({"play": play} if play else {}),
         }
-        if save_replay and self._replay is not None:
-            self._replay.save(os.fspath(new.directory), new.number)
-            if not new.has_replay_files:
+        save_replay = save_replay and self._replay is not None
+        futures = [log_saved]
+        if save_replay and wait:
+            self._replay.save(directory, number)
+        elif save_replay:
+            futures.append(compat.start_saving(self._replay, directory, number))
+        progress = progress.snapshot()
+
+        def finish() -> None:
+            for path, tree in archives.items():
+                archive.write(path, tree)
+            for future in filter(None, futures):
+                future.result()
+            if save_replay and not new.has_replay_files:
                 state[_OWN_FILES] = True
+            self._commit(new, state, progress)
+
+        if wait:
+            finish()
+        else:
+            self._writing = self._writer.submit(finish)
+
+    def is_saving(self) -> bool:
+        """Tells whether a save is under way. Raises the error of one that has failed."""
+        if self._writing is not None and self._writing.done():
+            self.wait()
+        return self._writing is not None
+
+    def wait(self) -> None:
+        """Waits for the save that is under way, and raises its error."""
+        writing = self._writing
+        self._writing = None
+        if writing is not None:
+            writing.result()
+
+    def close(self) -> None:
+        """Waits for the save that is under way, and ends the thread."""
+        with self._writer:
+            self.wait()
+
+    def _write_archive(self, path: Path, tree: Any) -> None:
+        if self._unwritten is None:
+            archive.write(path, tree)
+        else:
+            self._unwritten[path] = tree
+
+    def _commit(self, new: Checkpoint, state: dict[str, Any], progress: Progress) -> None:
         bundle = f"{self._prefix}.{new.number}.npz"
         archive.write(new.directory / bundle, state)
         new.commit(progress, self._settings, bundle)
@@ -125,7 +195,8 @@ class Checkpointer:
         if problems := source.problems(check_replay=False):  # The buffer checks as it loads.
             raise layout.DamagedRunError("; ".join(problems))
         marker = source.read_marker()
-        changes = settings.changes(marker.settings, self._settings, self._is_our_setting)
+        bound = {registry.binding_name(*names) for *names, _ in registry.bindings()}
+        changes = settings.changes(marker.settings, self._settings, bound, _is_our_setting)
         state = archive.read(source.directory / marker.bundle)
         result = self._agent.unbundle(os.fspath(source.directory), source.number, state["agent"])
         if not result:
@@ -139,6 +210,7 @@ class Checkpointer:
         self._rng.bit_generator.state = state["episode_seeds"]
         np.random.set_state(state["numpy"])
         random.setstate(state["python"])
+        self.resumed_play = state.get("play")
         _log.info("Resuming %s from %s.", self._run.path, source)
         for change in changes:
             _log.warning("Changed setting: %s", change)
@@ -154,6 +226,12 @@ class Checkpointer:
             return False
         return True
 
+    def _close_stored_episodes(self) -> None:
+        """An older buffer may stop in episodes that the run has long left."""
+        if hasattr(getattr(self._replay, "memory", self._replay), "end_episode"):
+            for stream in range(getattr(self._replay, "num_streams", 1)):
+                self._replay.end_episode(None, stream)
+
     def _load_older_replay(
         self, source: Checkpoint, progress: Progress, older: list[Checkpoint]
     ) -> None:
@@ -164,6 +242,7 @@ class Checkpointer:
                 if marker.has_replay and self._load_replay(candidate):
                     lacking -= marker.progress.training_steps
                     remedy = f"It comes from {candidate}"
+                    self._close_stored_episodes()
                     break
             except _DAMAGE as error:
                 _log.warning("Skipping the replay buffer of %s. %s", candidate, error)
@@ -174,3 +253,10 @@ class Checkpointer:
             remedy,
             lacking,
         )
+
+
+def _is_our_setting(name: str) -> bool:
+    """Tells our parameters from a user's that are named alike, such as "MyAgent.scale"."""
+    owner, _, parameter = name.rpartition("/")[2].rpartition(".")
+    record = registry.find(owner) if owner else None
+    return record is None or parameters.is_ours(record.wrapped, parameter)

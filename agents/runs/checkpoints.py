@@ -31,30 +31,30 @@ class Marker:
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """The state after iteration `number`, or after the first `episodes` episodes of it.
+    """The state after iteration `number`, or after the first `steps` steps of it.
 
-    The second kind, which a signal leaves, has a directory to itself. So the checkpoint at the
-    end of that iteration does not have to overwrite it.
+    The second kind has a directory to itself, so that no checkpoint has to overwrite another.
+    Format 1 counted episodes there, which are never more than the steps, so the order holds.
     """
 
     root: Path
     number: int
-    episodes: int | None = None
+    steps: int | None = None
 
     def __str__(self) -> str:
-        within = "" if self.episodes is None else f" (after episode {self.episodes})"
+        within = "" if self.steps is None else f" (part {self.steps})"
         return f"checkpoint {self.number}{within}"
 
     @property
     def position(self) -> tuple[int, float]:
         """Orders checkpoints from old to new."""
-        return self.number, math.inf if self.episodes is None else self.episodes
+        return self.number, math.inf if self.steps is None else self.steps
 
     @property
     def directory(self) -> Path:
-        if self.episodes is None:
+        if self.steps is None:
             return self.root
-        return self.root / f"interrupted.{self.number}.{self.episodes}"
+        return self.root / f"interrupted.{self.number}.{self.steps}"
 
     @property
     def marker_path(self) -> Path:
@@ -86,7 +86,7 @@ class Checkpoint:
         text = layout.read_bounded(self.marker_path)
         with layout.parsing(self.marker_path):
             document = sealed.loads(text, part="content")
-            if document["version"] != layout.VERSION:
+            if document["version"] not in layout.READABLE_VERSIONS:
                 raise ValueError("its version is wrong")
             content = document["content"]
             marker = Marker(**{**content, "progress": Progress.from_json(content["progress"])})
@@ -116,7 +116,7 @@ class Checkpoint:
         if not self.directory.is_dir():
             return
         self.marker_path.unlink(missing_ok=True)
-        if self.episodes is not None:
+        if self.steps is not None:
             shutil.rmtree(self.directory)
             return
         replay_files.remove(os.fspath(self.root), str(self.number))
@@ -145,7 +145,7 @@ def prune(newest: Checkpoint, keep: int, keep_every: int | None) -> None:
     """
     older = [each for each in find(newest.root) if each.position <= newest.position]
     whole = [each for each in older if each.is_complete]
-    iterations = [each for each in whole if each.episodes is None]
+    iterations = [each for each in whole if each.steps is None]
     kept = {newest, *iterations[-keep:]}
     kept.update(each for each in iterations if keep_every and each.number % keep_every == 0)
     kept.update([each for each in whole if each.has_replay_files][-min(keep, 2) :])

@@ -56,9 +56,9 @@ class RunDirectory:
             version = self.read_header()["version"]
         except (FileNotFoundError, layout.DamagedRunError):
             return
-        if version != layout.VERSION:
+        if version not in layout.READABLE_VERSIONS:
             raise ValueError(
-                f"{self.path} is a run of format {version}, and this release reads format "
+                f"{self.path} is a run of format {version}, and this release reads up to "
                 f"{layout.VERSION}. Upgrade staged-replay."
             )
 

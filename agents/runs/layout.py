@@ -9,7 +9,8 @@ from pathlib import Path
 from replay.checkpoint.errors import is_damage
 
 FORMAT = "staged-replay run"
-VERSION = 1
+VERSION = 2
+READABLE_VERSIONS = (1, 2)
 
 HEADER = "run.json"
 CONFIG = "config.gin"

@@ -1,10 +1,12 @@
 """Writes every training step of a run into numbered shards."""
 
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from agents import compat
 from agents.episodes import Game, clipped
 from replay import OutOfGraphReplayBuffer, checkpoint
 from replay.checkpoint.saved import open_checkpoint
@@ -37,6 +39,7 @@ class ReplayLog:
         self._shard_size, self._longest_episode = int(shard_size), int(longest_episode)
         self._steps, self._unsaved = steps, False
         self._buffer: OutOfGraphReplayBuffer | None = None
+        self._saving: Future[Any] | None = None
         self._first_steps = self._rewind()
         self._reopen_newest()
 
@@ -60,11 +63,19 @@ class ReplayLog:
                 self._close_shard()
 
     def flush(self) -> None:
-        """Writes the shard that is being filled. Call it before each of the run's checkpoints."""
+        """Writes the shard that is being filled, and waits for it."""
+        self.start_flush()
+        if self._saving is not None:
+            self._saving.result()
+
+    def start_flush(self) -> Future[Any] | None:
+        """Starts to write that shard. A run's checkpoint must wait for the future."""
         if self._buffer is not None and self._unsaved:
             shards.write_index(self._directory, self._first_steps)
-            self._buffer.save(self._directory, len(self._first_steps) - 1)
+            number = len(self._first_steps) - 1
+            self._saving = compat.start_saving(self._buffer, str(self._directory), number)
             self._unsaved = False
+        return self._saving
 
     def _close_shard(self) -> None:
         self.flush()

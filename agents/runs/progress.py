@@ -1,6 +1,9 @@
 """What a run has played so far. Its metrics and logs are views of this record."""
 
+import copy
 import dataclasses
+import math
+from collections.abc import Mapping
 from statistics import fmean
 from typing import Any, Self
 
@@ -15,6 +18,15 @@ class Phase:
     returns: list[float] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
     updates: int = 0  # The steps of offline training, which belong to no episode.
+    infos: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    def add_episode(self, length: int, total: float, info: Mapping[str, Any]) -> None:
+        """Records an episode, with the finite numbers in `info`."""
+        self.lengths.append(length)
+        self.returns.append(total)
+        for key, value in info.items():
+            if isinstance(value, int | float) and math.isfinite(value):
+                self.infos.setdefault(key, []).append(float(value))
 
     @property
     def steps(self) -> int:
@@ -38,8 +50,20 @@ class Iteration:
     scores: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
+    def steps(self) -> int:
+        return self.train.steps + self.eval.steps
+
+    @property
+    def info_means(self) -> dict[str, float]:
+        return {
+            f"{name}_info_{key}": fmean(values)
+            for name, phase in (("train", self.train), ("eval", self.eval))
+            for key, values in phase.infos.items()
+        }
+
+    @property
     def episodes(self) -> int:
-        """Counts what a run can stop after: an episode, or an offline update."""
+        """Counts the finished episodes and the offline updates."""
         return len(self.train.lengths) + len(self.eval.lengths) + self.train.updates
 
 
@@ -63,6 +87,10 @@ class Progress:
     def training_steps(self) -> int:
         return sum(iteration.train.steps for iteration in [*self.finished, self.current])
 
+    def snapshot(self) -> "Progress":
+        """Returns a copy that stays as it is. Finished iterations never change, and are shared."""
+        return Progress(list(self.finished), copy.deepcopy(self.current))
+
     def finish_iteration(self) -> None:
         self.finished.append(self.current)
         self.current = Iteration()
@@ -81,6 +109,7 @@ class Progress:
                     "train_average_steps_per_second": iteration.train.steps_per_second,
                     "eval_episodes": len(iteration.eval.lengths),
                     "eval_average_return": iteration.eval.average_return,
+                    **iteration.info_means,
                     **{SCORE + name: score for name, score in iteration.scores.items()},
                 }
             )

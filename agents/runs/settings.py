@@ -1,7 +1,7 @@
 """Compares the settings of a checkpoint with those of the process that resumes it."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 # A run cannot go on if one of these parameters of ours changes: the weights, the optimizer's
 # state or the stored steps would mean something else. Shapes are checked again as they load.
@@ -36,15 +36,21 @@ FIXED = frozenset(
 
 
 def changes(
-    saved: dict[str, str], present: dict[str, str], is_ours: Callable[[str], bool]
+    saved: dict[str, str],
+    present: dict[str, str],
+    bound: Collection[str],
+    is_ours: Callable[[str], bool],
 ) -> list[str]:
     """Returns a line for each setting that differs. Raises ValueError if one must not.
 
     What a user's own parameter means is not known, whatever its name, so it may always change.
+    A parameter that is new since the checkpoint is no change, unless gin has `bound` it.
     """
     # A seed that was given as a numpy scalar has been saved as "np.int64(7)".
     if match := re.fullmatch(r"np\.\w+\((\d+)\)", saved.get("Runner.seed", "")):
         saved = {**saved, "Runner.seed": match[1]}
+    saved = {"Runner.num_envs": "1", **saved}  # Format 1 knew no other.
+    present = {name: value for name, value in present.items() if name in saved or name in bound}
     lines = []
     refused = []
     for name in sorted(saved.keys() | present.keys()):

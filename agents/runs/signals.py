@@ -5,7 +5,7 @@ import signal
 import threading
 from typing import Any, Self
 
-_NOTICE = b"\nStopping after this episode, with a checkpoint. Signal again to stop at once.\n"
+_NOTICE = b"\nStopping with a checkpoint. Signal again to stop without one.\n"
 
 
 class StopRequest:

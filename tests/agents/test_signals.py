@@ -95,7 +95,7 @@ def test_after_a_death_in_checkpoint_4_the_restart_says_so_and_takes_3(tmp_path,
     assert caplog.messages[1].endswith("from checkpoint 3.")
 
 
-def test_sigint_and_sigterm_checkpoint_after_the_episode_and_resume_exactly(unbroken, tmp_path):
+def test_sigint_and_sigterm_checkpoint_at_once_and_resume_exactly(unbroken, tmp_path):
     sparse = (*RAINBOW, "Runner.replay_save_period = 4")  # A signal saves the buffer all the same.
     stops = []
     for trigger, call, number in [
@@ -107,11 +107,10 @@ def test_sigint_and_sigterm_checkpoint_after_the_episode_and_resume_exactly(unbr
         assert exit_status(tmp_path, sparse, trigger, {call: number}) == 128 + number
         newest = RunDirectory(tmp_path).checkpoints()[-1]
         assert newest.problems() == []
-        stops.append(newest.read_marker().progress)
-    assert sum(stops[0].current.train.lengths[:-1]) < 30 <= stops[0].training_steps
-    assert stops[1].current.episodes == stops[0].current.episodes + 1
-    assert (len(stops[2].finished), stops[2].current.episodes) == (1, 0)
-    assert stops[3].current.eval.lengths
+        stops.append(newest)
+    assert [(each.number, each.steps) for each in stops[:3]] == [(0, 30), (0, 35), (1, 0)]
+    assert (stops[3].number, stops[3].steps) == (1, 72)
+    assert stops[3].read_marker().progress.current.train.steps < 72  # It was evaluating.
     tiny.assert_same_outcome(tiny.train(tmp_path, *sparse), unbroken)
     assert not list(tmp_path.glob("checkpoints/interrupted*"))
 

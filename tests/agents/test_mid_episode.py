@@ -1,0 +1,189 @@
+"""Checkpoints at any step: in the background, and with games under way."""
+
+import itertools
+import logging
+import shutil
+import signal
+import threading
+from concurrent.futures import Future
+
+import gin
+import numpy as np
+import pytest
+
+import agents
+from agents.runs import archive
+from agents.runs.directory import RunDirectory
+from replay import offline
+from replay.circular_replay_buffer import WrappedReplayBuffer
+from tests.agents import tiny
+from tests.agents.test_loop import FOUR, Counter, finished, runner
+from tests.offline.samples import steps
+
+ALWAYS = "Runner.checkpoint_seconds = 1e-9"
+LOGGED = "Runner.log_shard_size = 40", "Runner.num_iterations = 2"
+
+
+def stop_after(run, rounds):
+    """Runs until a SIGTERM that comes in the loop's nth step. Returns False if the run ended."""
+    step, calls = run._loop.step, itertools.count(1)
+
+    def signalled(*arguments):
+        if next(calls) == rounds:
+            run._stop.signal_number = signal.SIGTERM
+        return step(*arguments)
+
+    run._loop.step = signalled
+    try:
+        run.run_experiment()
+    except SystemExit:
+        return True
+    return False
+
+
+def newest(directory):
+    return RunDirectory(directory).checkpoints()[-1]
+
+
+def assert_same_run(directory, expected):
+    tiny.assert_same_outcome(directory, expected)
+    assert steps(offline.load_dataset(directory)) == steps(offline.load_dataset(expected))
+
+
+@pytest.mark.parametrize(
+    ("bindings", "rounds"),
+    [([], 37), ([FOUR, *tiny.as_prioritized("rainbow"), "DQNAgent.noisy = True"], 17)],
+    ids=["one", "four"],
+)
+def test_neither_stopping_nor_saving_in_mid_episode_changes_the_result(bindings, rounds, tmp_path):
+    unbroken = tiny.train(tmp_path / "unbroken", *LOGGED, *bindings)
+    phases = set()
+    while stop_after(tiny.runner(tmp_path / "stopped", *LOGGED, *bindings), rounds):
+        last = newest(tmp_path / "stopped")
+        play = archive.read(last.directory / last.read_marker().bundle).get("play", {})
+        phases.add(play.get("eval_mode"))
+    assert phases >= {False, True}
+    assert_same_run(tmp_path / "stopped", unbroken)
+    assert_same_run(tiny.train(tmp_path / "saved", *LOGGED, *bindings, ALWAYS), unbroken)
+
+
+def test_an_atari_game_resumes_between_lives_and_with_sticky_actions(tmp_path):
+    def breakout(name):
+        gin.clear_config()
+        bindings = """
+create_atari_environment.game_name = 'Breakout'
+AtariPreprocessing.terminal_on_life_loss = True
+AtariPreprocessing.max_random_noops = 5
+Runner.seed = 0
+Runner.num_iterations = 1
+Runner.training_steps = 1
+Runner.evaluation_episodes = 1
+Runner.max_steps_per_episode = 120
+DQNAgent.network = @DenseNetwork
+DenseNetwork.hidden_sizes = (2,)
+DQNAgent.min_replay_history = 100
+WrappedReplayBuffer.replay_capacity = 1000"""
+        agents.load_gin_configs(["dqn_atari"], [bindings])
+        return agents.create_runner(tmp_path / name)
+
+    breakout("unbroken").run_experiment()
+    assert stop_after(breakout("stopped"), 90)
+    resumed = breakout("stopped")
+    memory = resumed._agent._replay.memory
+    assert memory.get(memory.valid_keys())["terminal"].any()
+    resumed.run_experiment()
+    tiny.assert_same_outcome(tmp_path / "stopped", tmp_path / "unbroken")
+
+
+@pytest.fixture
+def slow_buffer(monkeypatch):
+    """Makes background saves of the buffer seem to last until the test ends their futures."""
+    futures, save = [], WrappedReplayBuffer.save
+
+    def held(self, directory, number, wait=True):
+        save(self, directory, number)
+        if not wait:
+            futures.append(Future())
+            return futures[-1]
+        return None
+
+    monkeypatch.setattr(WrappedReplayBuffer, "save", held)
+    return futures
+
+
+def test_play_goes_on_during_a_save_whose_marker_waits_for_the_buffer(slow_buffer, tmp_path):
+    run, seen = runner(tmp_path, ALWAYS), []
+
+    def evaluate():
+        seen.append((len(slow_buffer), newest(tmp_path).is_complete, run._agent.training_steps))
+        slow_buffer[0].set_result(None)
+        run._checkpointer.wait()
+        seen.append((newest(tmp_path).steps, newest(tmp_path).problems()))
+
+    run._run_eval_phase = evaluate
+    run.run_experiment()
+    assert seen == [(1, False, finished(tmp_path)[0].train.steps), (1, [])]
+    assert not [each for each in threading.enumerate() if each.name.startswith("checkpoint_")]
+
+
+def test_a_save_that_fails_in_the_background_stops_the_run_and_has_no_marker(slow_buffer, tmp_path):
+    class Failing(Counter):
+        def step(self, action):
+            if slow_buffer and not slow_buffer[0].done():
+                slow_buffer[0].set_exception(OSError("The disk is full."))
+            return super().step(action)
+
+    with pytest.raises(OSError, match="disk is full"):
+        runner(tmp_path, ALWAYS, environment=Failing).run_experiment()
+    assert [each.is_complete for each in RunDirectory(tmp_path).checkpoints()] == [False]
+    runner(tmp_path).run_experiment()
+
+
+def test_a_game_that_cannot_be_rebuilt_ends_as_at_a_time_limit(tmp_path, caplog):
+    names = itertools.count(1)
+
+    class Unseeded(Counter):
+        def reset(self, seed=None, options=None):
+            self.left, self.shown = 12, np.float32([100 * next(names)])
+            return self.shown, {}
+
+    bindings = "Runner.num_envs = 2", "DQNAgent.update_horizon = 1", LOGGED[0]
+    assert stop_after(runner(tmp_path, *bindings, environment=Unseeded), 5)
+    resumed = runner(tmp_path, *bindings, environment=Unseeded)
+    resumed.run_experiment()
+    assert caplog.text.count("cannot be rebuilt") == 2
+    train = finished(tmp_path)[0].train
+    assert train.lengths[:3] == [5, 5, 12]
+    memory = resumed._agent._replay.memory
+    batch = memory.get(memory.valid_keys())
+    (last,) = np.flatnonzero(batch["state"][:, 0, -1] == 104)
+    assert (batch["next_state"][last, 0, -1], batch["terminal"][last]) == (105, 0)
+    assert len(memory) == train.steps == len(steps(offline.load_dataset(tmp_path))) + 10
+
+
+def test_an_agent_with_its_own_episode_hooks_is_saved_between_episodes(tmp_path):
+    class Agent(agents.DQNAgent):
+        def begin_episode(self, observation):
+            self.only_in_memory = observation
+            return super().begin_episode(observation)
+
+    assert stop_after(runner(tmp_path, agent=Agent), 1)
+    assert newest(tmp_path).read_marker().progress.current.train.lengths == [newest(tmp_path).steps]
+
+
+def test_weights_from_within_an_iteration_do_not_become_the_best(tmp_path):
+    runner(tmp_path).run_experiment()
+    best = RunDirectory(tmp_path).read_best()
+    for _ in range(2):
+        assert stop_after(runner(tmp_path, "Runner.num_iterations = 2"), 1)
+    np.testing.assert_equal(RunDirectory(tmp_path).read_best(), best)
+
+
+def test_a_stored_run_of_format_2_resumes_in_its_games(tmp_path, caplog):
+    run = shutil.copytree(tiny.DATA / "runs" / "format2", tmp_path / "run")
+    agents.load_gin_configs([run / "config.gin"])
+    caplog.set_level(logging.INFO, "agents")
+    agents.create_runner(run).run_experiment()
+    assert "from checkpoint 0 (part 26)" in caplog.text
+    assert "cannot be rebuilt" not in caplog.text
+    assert tiny.metrics(run)[0]["training_steps"] >= 60
