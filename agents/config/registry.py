@@ -126,9 +126,15 @@ def unused_bindings(*built: Any) -> list[str]:
     return [
         binding_name(scope, selector, parameter)
         for scope, selector, parameter, value in bindings()
-        if not _was_passed(scope, selector, parameter)
+        if not (_was_passed(scope, selector, parameter) or _is_idle(selector, parameter, value))
         or any(_ignores(each, find(selector).wrapped, parameter, value) for each in built)
     ]
+
+
+def _is_idle(selector: str, parameter: str, value: Any) -> bool:
+    """Tells whether a binding only spells out a default of something that was called."""
+    was_called = any(called == selector for _, called in config._OPERATIVE_CONFIG)
+    return was_called and _is_default(find(selector).wrapped, parameter, value)
 
 
 def _was_passed(scope: str, selector: str, parameter: str) -> bool:
@@ -142,7 +148,11 @@ def _was_passed(scope: str, selector: str, parameter: str) -> bool:
 def _ignores(built: Any, configurable: Any, parameter: str, value: Any) -> bool:
     if not (inspect.isclass(configurable) and isinstance(built, configurable)):
         return False
-    # An operative configuration spells out every default, and should load without warnings.
+    ignored = getattr(built, "_ignored_parameters", set)()
+    return parameter in ignored and not _is_default(configurable, parameter, value)
+
+
+def _is_default(configurable: Any, parameter: str, value: Any) -> bool:
+    """An operative configuration spells out every default, and should load without warnings."""
     declared = inspect.signature(configurable).parameters.get(parameter)
-    is_default = declared is not None and _as_text(declared.default) == _as_text(value)
-    return not is_default and parameter in getattr(built, "_ignored_parameters", set)()
+    return declared is not None and _as_text(declared.default) == _as_text(value)

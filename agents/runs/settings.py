@@ -51,6 +51,8 @@ def changes(
         saved = {**saved, "Runner.seed": match[1]}
     saved = {"Runner.num_envs": "1", **saved}  # Format 1 knew no other.
     present = {name: value for name, value in present.items() if name in saved or name in bound}
+    # A binding that no call took gets a warning of its own.
+    saved = {name: value for name, value in saved.items() if name in present or name not in bound}
     lines = []
     refused = []
     for name in sorted(saved.keys() | present.keys()):

@@ -185,5 +185,5 @@ def test_a_stored_run_of_format_2_resumes_in_its_games(tmp_path, caplog):
     caplog.set_level(logging.INFO, "agents")
     agents.create_runner(run).run_experiment()
     assert "from checkpoint 0 (part 26)" in caplog.text
-    assert "cannot be rebuilt" not in caplog.text
+    assert not [record for record in caplog.records if record.levelno > logging.INFO]
     assert tiny.metrics(run)[0]["training_steps"] >= 60

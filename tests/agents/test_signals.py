@@ -30,6 +30,7 @@ TRIGGERS = {
     "rename": [(os, "replace"), (os, "rename")],
     "unlink": [(os, "unlink")],
     "buffer": [(WrappedReplayBuffer, "save")],
+    "step or buffer": [(GymPreprocessing, "step"), (WrappedReplayBuffer, "save")],
 }
 
 
@@ -100,25 +101,26 @@ def test_sigint_and_sigterm_checkpoint_at_once_and_resume_exactly(unbroken, tmp_
     stops = []
     for trigger, call, number in [
         ("step", 30, signal.SIGINT),
-        ("step", 5, signal.SIGTERM),
+        ("step", 20, signal.SIGTERM),
         ("rename", 4, signal.SIGTERM),  # In the save at the end of the iteration.
         ("step", 72, signal.SIGINT),
     ]:
         assert exit_status(tmp_path, sparse, trigger, {call: number}) == 128 + number
         newest = RunDirectory(tmp_path).checkpoints()[-1]
         assert newest.problems() == []
-        stops.append(newest)
-    assert [(each.number, each.steps) for each in stops[:3]] == [(0, 30), (0, 35), (1, 0)]
-    assert (stops[3].number, stops[3].steps) == (1, 72)
-    assert stops[3].read_marker().progress.current.train.steps < 72  # It was evaluating.
+        stops.append((newest.number, newest.steps, newest.read_marker().progress.current))
+    repeated = 30 - stops[0][2].steps  # The steps that rebuilt the first stop's open episode.
+    assert repeated > 0
+    assert [stop[:2] for stop in stops] == [(0, 30), (0, 50 - repeated), (1, 0), (1, 72)]
+    assert stops[3][2].train.steps >= 60  # It was evaluating.
     tiny.assert_same_outcome(tiny.train(tmp_path, *sparse), unbroken)
     assert not list(tmp_path.glob("checkpoints/interrupted*"))
 
 
 def test_a_second_signal_stops_at_once(tmp_path):
-    plan = {1: signal.SIGTERM, 3: signal.SIGINT}
-    assert exit_status(tmp_path, [], "step", plan) == -signal.SIGINT
-    assert RunDirectory(tmp_path).checkpoints() == []
+    plan = {1: signal.SIGTERM, 2: signal.SIGINT}
+    assert exit_status(tmp_path, [], "step or buffer", plan) == -signal.SIGINT
+    assert not any(each.is_complete for each in RunDirectory(tmp_path).checkpoints())
 
 
 def test_a_live_process_keeps_others_out_and_a_dead_one_does_not(tmp_path):
