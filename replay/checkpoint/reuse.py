@@ -38,6 +38,9 @@ class Earlier(NamedTuple):
                 data = file.read(size := sum(member.size for member in run))
                 if len(data) != size or isal_zlib.crc32(data) != _crc_of(run):
                     return
+                # The copy can then be cached in the same memory. In a virtual machine, writing to
+                # memory that has not been used lately can take ten times as long.
+                self.folder.uncache(file)
                 yield data, run
 
 

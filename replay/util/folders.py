@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import io
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Self
@@ -42,6 +43,12 @@ class Folder:
 
     def open(self, name: str) -> BinaryIO:
         return open(self.path(name), "rb")
+
+    def uncache(self, file: BinaryIO) -> None:
+        """Tells the system that what has been read of an open file will not be needed soon."""
+        if hasattr(os, "posix_fadvise") and isinstance(file, io.BufferedReader):
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
 
     def read(self, name: str, limit: int) -> bytes:
         """A small file's content. Raises ValueError if it has more than `limit` bytes."""
