@@ -33,7 +33,6 @@ class Saves:
             last.wait()
             if not last.is_reported:
                 last.result()
-            self._last = None
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
@@ -47,13 +46,12 @@ class Saves:
     ) -> Future[None]:
         """Starts `write`, and calls `then` beside it. Call `settle` first."""
         save = _Save(folder)
+        thread = threading.Thread(target=save.run, args=[write], name="replay-save", daemon=False)
         try:
             self._last = save
             save.add_done_callback(_running.discard)
             _running.add(save)
-            threading.Thread(
-                target=save.run, args=[write], name="replay-save", daemon=False
-            ).start()
+            thread.start()
             then()
         except BaseException:  # The caller has this error, and needs no other.
             save.is_reported = True
@@ -112,9 +110,7 @@ class _Save(Future[None]):
         _running.discard(self)
         if not self.done():
             Future.__init__(self)
-            self.set_exception(
-                RuntimeError("This save is the parent process's. Wait for it there.")
-            )
+            self.set_exception(RuntimeError("This save is the parent process's. Wait there."))
 
 
 def finished() -> Future[None]:
