@@ -33,7 +33,8 @@ __all__ = ["ActionReplayMemory", "ActionReplayMemoryEff"]
 _KIND = "frame_memory"
 _ACTION = Field("action", (), np.dtype(np.int32))
 _REWARD = Field("reward", (), np.dtype(np.float32))
-_check_action, _check_reward = checker(_ACTION), checker(_REWARD, finite=True)
+_check_action = checker(_ACTION)
+_check_reward = checker(_REWARD, finite=True)
 _check_terminal = checker(Field("is_terminal", (), np.dtype(np.bool_)))
 
 

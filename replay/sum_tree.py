@@ -79,7 +79,8 @@ class SumTree:
             raise ValueError("Cannot sample from an empty sum tree.")
 
     def _leaf(self, node_index: int) -> int:
-        leaf, capacity = operator.index(node_index), self._priorities.capacity
+        leaf = operator.index(node_index)
+        capacity = self._priorities.capacity
         if not 0 <= leaf < capacity:
             raise IndexError(f"Sum tree index should be in [0, {capacity}). Got {leaf}")
         return leaf
@@ -92,4 +93,5 @@ class SumTree:
     def __setstate__(self, state: dict[str, Any]) -> None:
         leaves = len(state["nodes"][-1])
         self._priorities = Priorities(min(state.get("capacity", leaves), leaves))
-        self.nodes, self.max_recorded_priority = state["nodes"], state["max_recorded_priority"]
+        self.nodes = state["nodes"]
+        self.max_recorded_priority = state["max_recorded_priority"]

@@ -89,7 +89,9 @@ class DoubleQNAgent:
         checks.one_of("method", method, ["two_estimators", "double_dqn", "dqn"])
         if not getattr(q_network, "inputs", None):  # Copies of any other would have no weights.
             raise ValueError("q_network must be a Keras model that starts with a keras.Input.")
-        self.preprocessor, self.memory, self.policy = preprocessor, memory, policy
+        self.preprocessor = preprocessor
+        self.memory = memory
+        self.policy = policy
         self.q_networks = [q_network]
         if method == "two_estimators":
             self.q_networks.append(keras.models.clone_model(q_network))

@@ -91,7 +91,8 @@ class Player:
         self._take(step)
 
     def _take(self, step: Step) -> None:
-        preprocessor, memory = self._preprocessor, self._memory
+        preprocessor = self._preprocessor
+        memory = self._memory
         if memory is not None and not step.first:
             memory.append(self._state, self._action, preprocessor.process_reward(step.reward))
         self._state: Any = preprocessor.process_state_for_memory(step.observation)

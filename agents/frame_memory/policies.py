@@ -49,7 +49,9 @@ class LinearDecayGreedyEpsilonPolicy(GreedyEpsilonPolicy):
         checks.fraction(start_value=start_value, end_value=end_value)
         checks.positive(num_steps=num_steps)
         super().__init__(start_value, seed=seed)
-        self.start_value, self.end_value, self.num_steps = start_value, end_value, num_steps
+        self.start_value = start_value
+        self.end_value = end_value
+        self.num_steps = num_steps
         self.reset()
 
     def select_action(self, q_values: ArrayLike) -> int:
@@ -61,7 +63,8 @@ class LinearDecayGreedyEpsilonPolicy(GreedyEpsilonPolicy):
 
     def reset(self) -> None:
         """Starts the schedule again."""
-        self._calls, self.epsilon = 0, self.start_value
+        self._calls = 0
+        self.epsilon = self.start_value
 
 
 def _of_one_state(q_values: ArrayLike) -> np.ndarray:

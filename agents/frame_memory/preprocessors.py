@@ -67,7 +67,9 @@ class AtariPreprocessor(Preprocessor):
             checks.whole_number("new_size", sides[0]),
             checks.whole_number("new_size", sides[-1]),
         )
-        self.min_reward, self.max_reward, self.reward_mode = min_reward, max_reward, reward_mode
+        self.min_reward = min_reward
+        self.max_reward = max_reward
+        self.reward_mode = reward_mode
 
     def process_state_for_memory(self, state: Any) -> np.ndarray:
         return np.rint(self._grey(state)).astype(np.uint8)

@@ -10,7 +10,6 @@ from replay.buffer.schema import ReplayElement, Schema, Spec, Stacking, specs_of
 from replay.core.recipes import AFTER, Element, Recipe
 from replay.util import nest
 
-BUILT_IN = ("observation", "action", "reward", "terminal")
 _NEWER_NAMES = ("discount", "mask", "weights", "keys")  # In `sample()`, and not in the tuple.
 
 

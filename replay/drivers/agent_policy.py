@@ -10,6 +10,7 @@ from replay.drivers.policies import PyPolicy
 from replay.drivers.specs import ArraySpec, BoundedArraySpec
 from replay.drivers.time_steps import TimeStep
 from replay.drivers.trajectories import PolicyStep
+from replay.util.checks import fraction
 from replay.util.nest import flatten
 
 
@@ -33,12 +34,13 @@ class AgentPolicy(PyPolicy):
         super().__init__(time_step_spec, action_spec, stack)
         _require_fit(agent, self.time_step_spec.observation, self.action_spec)
         self._epsilon = agent.epsilon_eval if epsilon is None else epsilon
-        if not 0 <= self._epsilon <= 1:
-            raise ValueError(f"epsilon must be in [0, 1], got {self._epsilon}.")
-        self._agent, self._generator = agent, make_generator(seed)
+        fraction(epsilon=self._epsilon)
+        self._agent = agent
+        self._generator = make_generator(seed)
 
     def _action(self, time_step: TimeStep, policy_state: Any) -> PolicyStep:
-        leading, spec = np.shape(time_step.step_type), self.policy_state_spec
+        leading = np.shape(time_step.step_type)
+        spec = self.policy_state_spec
         state = np.zeros(leading + spec.shape, spec.dtype)
         if flatten(policy_state):
             state[..., :-1] = policy_state[..., 1:]

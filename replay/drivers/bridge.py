@@ -84,7 +84,8 @@ def _arrays(specs: Any, dtypes: list[Any], result: Any, fresh: bool) -> list[np.
 
 
 def _op(function: Callable[..., Any], inputs: tuple[Any, ...], specs: Any, fresh: bool) -> Any:
-    tf, wanted = tensorflow(), flatten(specs)
+    tf = tensorflow()
+    wanted = flatten(specs)
     # Without the tensors, which would tie the graph into a cycle with its own op.
     known = [None if is_tensor(leaf) else leaf for leaf in flatten(inputs)]
     form = map_structure(lambda _: 0, inputs)

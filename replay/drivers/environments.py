@@ -29,21 +29,27 @@ class PyEnvironment(abc.ABC):
         self._handle_auto_reset = handle_auto_reset
 
     @abc.abstractmethod
-    def observation_spec(self) -> Any: ...
+    def observation_spec(self) -> Any:
+        """The spec of one lane's observation."""
 
     @abc.abstractmethod
-    def action_spec(self) -> Any: ...
+    def action_spec(self) -> Any:
+        """The spec of one lane's action."""
 
     @abc.abstractmethod
-    def _reset(self) -> TimeStep: ...
+    def _reset(self) -> TimeStep:
+        """Starts an episode, and gives its FIRST time step."""
 
     @abc.abstractmethod
-    def _step(self, action: Any) -> TimeStep: ...
+    def _step(self, action: Any) -> TimeStep:
+        """Takes an action, and gives the time step that follows."""
 
     def reward_spec(self) -> Any:
+        """The spec of one lane's reward; by default a float32 scalar."""
         return time_steps.time_step_spec(()).reward
 
     def time_step_spec(self) -> TimeStep:
+        """The spec of one lane's time step."""
         return time_steps.time_step_spec(self.observation_spec(), self.reward_spec())
 
     @property

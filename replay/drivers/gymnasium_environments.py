@@ -13,12 +13,14 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from replay.buffer import vector_envs
+from replay.buffer.spaces import unsupported
 from replay.drivers.environments import PyEnvironment
 from replay.drivers.specs import BoundedArraySpec
 from replay.drivers.time_steps import FIRST, LAST, MID, TimeStep, restart
 from replay.util.nest import flatten, flatten_like, is_leaf, map_structure
 
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ZERO = np.float32(0)
+_ONE = np.float32(1)
 
 
 def spec_of_space(space: spaces.Space[Any], name: str) -> Any:
@@ -30,20 +32,19 @@ def spec_of_space(space: spaces.Space[Any], name: str) -> Any:
     low: Any
     high: Any
     if isinstance(space, spaces.Box):
-        low, high = _simplest(space.low), _simplest(space.high)
+        low = _simplest(space.low)
+        high = _simplest(space.high)
     elif isinstance(space, spaces.Discrete):
-        low, high = space.start, space.start + (space.n - 1)
+        low = space.start
+        high = space.start + (space.n - 1)
     elif isinstance(space, spaces.MultiDiscrete):
-        low, high = space.start, space.start + (space.nvec - 1)
+        low = space.start
+        high = space.start + (space.nvec - 1)
     elif isinstance(space, spaces.MultiBinary):
-        low, high = 0, 1
+        low = 0
+        high = 1
     else:
-        wrapper = "TransformAction" if name.startswith("action") else "TransformObservation"
-        raise TypeError(
-            f"The {name} space is {space}, which has no fixed shape. Spaces must be Box, "
-            "Discrete, MultiDiscrete or MultiBinary, or a Dict or Tuple of those. Convert each "
-            f"environment with gymnasium.wrappers.{wrapper}(env, function, new_space)."
-        )
+        raise unsupported(name, space, "of fixed size")
     return BoundedArraySpec(space.shape or (), space.dtype, low, high, name)
 
 

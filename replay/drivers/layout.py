@@ -14,7 +14,8 @@ class RecordLayout:
 
     def __init__(self, spec: Any) -> None:
         self.spec = to_array_spec(spec)
-        keys, leaves = keys_of(self.spec), flatten(self.spec)
+        keys = keys_of(self.spec)
+        leaves = flatten(self.spec)
         if not leaves:
             raise ValueError(f"The spec must hold at least one array, got {spec!r}.")
         if len(set(keys)) < len(keys):

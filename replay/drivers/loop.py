@@ -59,7 +59,8 @@ class Driver:
             )
         if not callable(getattr(policy, "action", None)):
             raise TypeError(f"policy must have a method action(time_step, state), got {policy!r}.")
-        self.env, self.policy = env, policy
+        self.env = env
+        self.policy = policy
         self.observers = _callables("observers", observers)
         self.transition_observers = _callables("transition_observers", transition_observers)
         self.info_observers = _callables("info_observers", info_observers)

@@ -92,7 +92,8 @@ class _EpisodeAverage(_Metric):
         raise NotImplementedError
 
     def _observe(self, row: Trajectory) -> None:
-        terms, first = self._terms(row), np.reshape(row.step_type == FIRST, -1)
+        terms = self._terms(row)
+        first = np.reshape(row.step_type == FIRST, -1)
         if not self._sums:
             self._start(terms, np.ndim(row.step_type), self._lanes or len(first))
         if len(first) != len(self._whole):

@@ -63,7 +63,9 @@ class ReplayObserver(RowObserver):
                 f"ReplayObserver feeds buffers with add and end_episode, got {buffer!r}. For a "
                 "trajectory buffer, the observer is its add_batch."
             )
-        self.buffer, self._extras, self._first_stream = buffer, extras, first_stream
+        self.buffer = buffer
+        self._extras = extras
+        self._first_stream = first_stream
         self._options = {"priority": "max"} if hasattr(self._sink, "update_priorities") else {}
 
     def end_episodes(self, time_step: TimeStep) -> None:
@@ -78,7 +80,8 @@ class ReplayObserver(RowObserver):
             self._end(np.arange(len(step_type)), observation)
 
     def _observe(self, row: Trajectory) -> None:
-        step_type, stream = row.step_type, self._first_stream
+        step_type = row.step_type
+        stream = self._first_stream
         if getattr(step_type, "ndim", 0):
             self._observe_lanes(row)
         elif step_type == LAST:

@@ -14,8 +14,10 @@ from replay.util.nest import flatten, map_structure
 
 class _Specs:
     def __init__(self, time_step: TimeStep, action: Any, state: Any, info: Any) -> None:
-        self.time_step_spec, self.action_spec = time_step, action
-        self.policy_state_spec, self.info_spec = state, info
+        self.time_step_spec = time_step
+        self.action_spec = action
+        self.policy_state_spec = state
+        self.info_spec = info
 
     @property
     def policy_step_spec(self) -> PolicyStep:
@@ -92,7 +94,8 @@ class TFPolicy(_Specs, abc.ABC):
 
     @untraced
     def _get_initial_state(self, batch_size: Any) -> Any:
-        tf, leading = tensorflow(), () if batch_size is None else (batch_size,)
+        tf = tensorflow()
+        leading = () if batch_size is None else (batch_size,)
         spec = self.policy_state_spec
         return map_structure(lambda leaf: tf.zeros((*leading, *leaf.shape), leaf.dtype), spec)
 

@@ -45,11 +45,15 @@ class _Leaf:
     """Draws one array of an action."""
 
     def __init__(self, spec: BoundedArraySpec) -> None:
-        self._shape, self._dtype = spec.shape, spec.dtype
-        self._low, self._high = spec.minimum, spec.maximum
+        self._shape = spec.shape
+        self._dtype = spec.dtype
+        self._low = spec.minimum
+        self._high = spec.maximum
         self.draw: Callable[[np.random.Generator, tuple[int, ...]], Any] = self._floats
         if spec.dtype.kind in "biu":
-            self._low, self._high, self.draw = self._low.tolist(), self._high.tolist(), self._whole
+            self._low = self._low.tolist()
+            self._high = self._high.tolist()
+            self.draw = self._whole
         elif not np.isfinite(self._low).all() or not np.isfinite(self._high).all():
             self.draw = self._unbounded
 
@@ -64,7 +68,8 @@ class _Leaf:
 
     def _unbounded(self, generator: np.random.Generator, leading: tuple[int, ...]) -> Any:
         normal = generator.standard_normal(leading + self._shape)
-        has_low, has_high = np.isfinite(self._low), np.isfinite(self._high)
+        has_low = np.isfinite(self._low)
+        has_high = np.isfinite(self._high)
         with np.errstate(invalid="ignore"):
             choices = [self._floats(generator, leading), self._low + abs(normal)]
         choices.append(self._high - abs(normal))

@@ -33,15 +33,19 @@ class TFEnvironment(abc.ABC):
     def _step(self, action: Any) -> TimeStep: ...
 
     def time_step_spec(self) -> TimeStep:
+        """The spec of one lane's time step."""
         return self._time_step_spec
 
     def observation_spec(self) -> Any:
+        """The spec of one lane's observation."""
         return self._time_step_spec.observation
 
     def reward_spec(self) -> Any:
+        """The spec of one lane's reward; by default a float32 scalar."""
         return self._time_step_spec.reward
 
     def action_spec(self) -> Any:
+        """The spec of one lane's action."""
         return self._action_spec
 
     def current_time_step(self) -> TimeStep:

@@ -17,7 +17,9 @@ class StepType:
     LAST = np.int32(2)
 
 
-FIRST, MID, LAST = StepType.FIRST, StepType.MID, StepType.LAST
+FIRST = StepType.FIRST
+MID = StepType.MID
+LAST = StepType.LAST
 
 
 class TimeStep(NamedTuple):
@@ -41,7 +43,8 @@ class TimeStep(NamedTuple):
 @untraced
 def restart(observation: Any, batch_size: Any = None, reward_spec: Any = None) -> TimeStep:
     """The FIRST step: reward 0, in the form of `reward_spec` if there is one, and discount 1."""
-    xp, leading = array_module(observation, batch_size), () if batch_size is None else (batch_size,)
+    xp = array_module(observation, batch_size)
+    leading = () if batch_size is None else (batch_size,)
     reward_spec = _REWARD if reward_spec is None else to_array_spec(reward_spec)
     reward = map_structure(lambda s: xp.zeros((*leading, *s.shape), s.dtype), reward_spec)
     step_type = xp.full(leading, FIRST, np.int32)
@@ -96,7 +99,8 @@ def _after_action(
     step_type: np.int32, observation: Any, reward: Any, discount: Any, outer_dims: Any
 ) -> TimeStep:
     xp = array_module(observation, reward, discount)
-    reward, discount = as_float32(xp, reward), as_float32(xp, discount)
+    reward = as_float32(xp, reward)
+    discount = as_float32(xp, discount)
     if outer_dims is None:
         outer_dims = _batch_shape(observation, flatten(reward)[0], discount)
     step_types = xp.full(outer_dims, step_type, np.int32)

@@ -45,6 +45,7 @@ class Trajectory(NamedTuple):
         return self.step_type == FIRST
 
     def is_mid(self) -> Any:
+        """Whether the action is neither its episode's first nor its last."""
         return (self.step_type == MID) & (self.next_step_type == MID)
 
     def is_last(self) -> Any:

@@ -18,7 +18,9 @@ def to_transition(trajectory: Trajectory, next_trajectory: Trajectory | None = N
 
     The reward and discount of the first time step are not known, and are zeros.
     """
-    rows, following, xp = trajectory, next_trajectory, array_module(trajectory)
+    rows = trajectory
+    following = next_trajectory
+    xp = array_module(trajectory)
     if following is None:
         _require_windows(trajectory)
         rows = map_structure(lambda leaf: leaf[:, :-1], trajectory)

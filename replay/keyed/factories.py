@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from replay.buffer.spaces import unsupported
 from replay.keyed.buffer import ReplayBuffer
 from replay.keyed.prioritized import PrioritizedReplayBuffer
 
@@ -79,9 +80,6 @@ def _parts(name: str, path: tuple[Any, ...], space: Any) -> Iterator[_Leaf]:
         for number, key in enumerate(keys):
             yield from _parts(f"{name}{number}", (*path, key), space[key])
     elif space.shape is None:
-        raise TypeError(
-            f"{name} needs a space of fixed shape to be stored, got {space}. Convert it with "
-            f"gymnasium.wrappers.Transform{'Action' if path[0] == 'act' else 'Observation'}."
-        )
+        raise unsupported("action" if path[0] == "act" else "observation", space, "of fixed size")
     else:
         yield name, path, space

@@ -49,7 +49,8 @@ def _one_row_check(field: Field) -> Check:
 
 
 def _rows(field: Field, value: Any) -> np.ndarray:
-    array, size = np.asarray(value), math.prod(field.shape)
+    array = np.asarray(value)
+    size = math.prod(field.shape)
     if not size or array.size % size:
         raise ValueError(
             f"{field.name} has shape {array.shape}, which is no number of {field.shape}."

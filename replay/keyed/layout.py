@@ -59,7 +59,8 @@ class KeyedLayout:
         return list(dict.fromkeys(map(str, names)))
 
     def _read_nstep(self, nstep: Mapping[str, Any] | None) -> None:
-        self.is_nstep, options = bool(nstep), dict(nstep or {"size": 1})
+        self.is_nstep = bool(nstep)
+        options = dict(nstep or {"size": 1})
         if "size" not in options or set(options) - {"size", "gamma", "rew", "next", "discount"}:
             raise ValueError(
                 f"Nstep takes size, and perhaps gamma, rew, next or discount; got {list(options)}."
@@ -150,7 +151,8 @@ def _field(name: str, spec: Any, default_dtype: Any) -> Field:
         raise ValueError(
             f"env_dict maps a name to a dict of shape and dtype; got {name!r}: {spec!r}."
         )
-    shape, dtype = spec.get("shape", 1), spec.get("dtype")
+    shape = spec.get("shape", 1)
+    dtype = spec.get("dtype")
     return make_field(
         name, (shape,) if np.ndim(shape) == 0 else shape, default_dtype if dtype is None else dtype
     )

@@ -45,7 +45,8 @@ class TransitionMiniBatch:
         self.transitions = listed = list(transitions)
         self._additional_data: dict[str, Any] = {}
         try:
-            slots, stores = _slots(listed), {transition._store for transition in listed}
+            slots = _slots(listed)
+            stores = {transition._store for transition in listed}
         except AttributeError:
             odd = next(type(each).__name__ for each in listed if not isinstance(each, Transition))
             raise TypeError(f"A mini-batch is made of Transitions, got {odd}.") from None
@@ -70,6 +71,7 @@ class TransitionMiniBatch:
         return self._additional_data[key]
 
     def size(self) -> int:
+        """The number of transitions."""
         return len(self)
 
     def __len__(self) -> int:

@@ -52,8 +52,11 @@ class Episode:
         return episode
 
     def _attach(self, store: Store, number: int, action_size: int) -> None:
-        self._store, self._number, self.action_size = store, number, action_size
-        self._start, self._stop = store.starts.item(number), store.ends.item(number)
+        self._store = store
+        self._number = number
+        self.action_size = action_size
+        self._start = store.starts.item(number)
+        self._stop = store.ends.item(number)
 
     @property
     def observation_shape(self) -> tuple[int, ...]:
@@ -90,6 +93,7 @@ class Episode:
         return self.rewards[1:].sum()
 
     def size(self) -> int:
+        """The number of transitions."""
         return len(self)
 
     def get_observation_shape(self) -> tuple[int, ...]:

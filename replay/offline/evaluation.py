@@ -9,7 +9,7 @@ import numpy as np
 from replay.core.randomness import make_generator
 from replay.offline.arrays import is_image
 from replay.offline.scorers import Episodes, Scorer, view_for
-from replay.util.checks import whole_number
+from replay.util.checks import fraction, whole_number
 
 
 def evaluate_on_environment(
@@ -25,8 +25,7 @@ def evaluate_on_environment(
     `seed` decides the random actions and, in Gymnasium, the episodes.
     """
     trials = whole_number("n_trials", n_trials)
-    if not 0 <= epsilon <= 1:
-        raise ValueError(f"epsilon must be in [0, 1], got {epsilon}.")
+    fraction(epsilon=epsilon)
 
     def environment(algo: Any, _: Episodes) -> float:
         generator = make_generator(seed)
@@ -43,7 +42,9 @@ def _play(
 ) -> float:
     first = env.reset(**start)
     with_info = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)
-    frame, view, total = np.array(first[0] if with_info else first), view_for(algo), 0.0
+    frame = np.array(first[0] if with_info else first)
+    view = view_for(algo)
+    total = 0.0
     count = view.frames(frame.shape)
     padding = frame if view.padding == "repeat" else np.zeros_like(frame)
     frames = collections.deque([padding] * count, count)

@@ -54,7 +54,8 @@ def _nonzero(span: Any) -> np.ndarray:
 
 def _column(data: Data, name: str) -> list[np.ndarray]:
     """The rows that statistics are taken from: no reward that no action earned, and no filler."""
-    parts, loose = [], []
+    parts = []
+    loose = []
     for item in data:
         if not isinstance(item, Episode):
             loose.append(getattr(item, "next_reward" if name == "reward" else name))
@@ -100,16 +101,19 @@ class _Scaler:
             )
 
     def transform(self, x: Any) -> Any:
+        """The scaled values, as floats of the same framework."""
         x = _as_float(x)
         offset, span = self._line(self._fitted())
         return (x - _like(x, offset)) / _like(x, span)
 
     def reverse_transform(self, x: Any) -> Any:
+        """Undoes `transform`."""
         x = _as_float(x)
         offset, span = self._line(self._fitted())
         return x * _like(x, span) + _like(x, offset)
 
     def get_type(self) -> str:
+        """The name by which the `create_` functions know this class."""
         return self.TYPE
 
     def get_params(self, deep: bool = False) -> dict[str, Any]:
@@ -245,6 +249,7 @@ class _RewardScaler(_Scaler):
         return super().reverse_transform(_as_float(x) / float(self._params["multiplier"]))
 
     def transform_numpy(self, x: Any) -> np.ndarray:
+        """`transform` of an array."""
         return self.transform(np.asarray(x))
 
 
@@ -268,7 +273,9 @@ class ClipRewardScaler(_RewardScaler):
         super().__init__(low=low, high=high, multiplier=multiplier)
 
     def transform(self, x: Any) -> Any:
-        x, low, high = _as_float(x), self._params["low"], self._params["high"]
+        x = _as_float(x)
+        low = self._params["low"]
+        high = self._params["high"]
         bounds = -np.inf if low is None else float(low), np.inf if high is None else float(high)
         if _framework(x) == "tensorflow":
             return super().transform(sys.modules["tensorflow"].clip_by_value(x, *bounds))

@@ -12,6 +12,7 @@ from replay.offline.batch import TransitionMiniBatch
 from replay.offline.episode import Episode
 from replay.offline.store import View
 from replay.offline.transition import Transition, following
+from replay.util.checks import fraction
 
 _MOST_BYTES = 64 << 20  # Of observations in one call to an algo.
 
@@ -23,8 +24,10 @@ class Scorer:
     """`scorer(algo, episodes)` is a float for which larger is better: costs are negated."""
 
     def __init__(self, function: Callable[[Any, Any], float], sign: int = 1) -> None:
-        self._function, self.sign = function, sign
-        self.__name__, self.__doc__ = function.__name__, function.__doc__
+        self._function = function
+        self.sign = sign
+        self.__name__ = function.__name__
+        self.__doc__ = function.__doc__
 
     def __call__(self, algo: Any, episodes: Episodes = ()) -> float:
         return self.sign * self.plain(algo, episodes)
@@ -32,6 +35,11 @@ class Scorer:
     def plain(self, algo: Any, episodes: Episodes = ()) -> float:
         """The value without the sign."""
         return float(self._function(algo, episodes))
+
+    def __reduce__(self) -> Any:
+        """This module's own scorers have taken their functions' names, so they go by name."""
+        is_ours = globals().get(self.__name__) is self
+        return self.__name__ if is_ours else (Scorer, (self._function, self.sign))
 
 
 _cost = functools.partial(Scorer, sign=-1)
@@ -53,7 +61,8 @@ def _batch(episode: Episode, view: View, start: int, stop: int) -> Any:
 
 def _each(model: Any, episodes: Episodes, measure: Measure, whole: bool = False) -> list[Any]:
     """`measure` of each transition, episode by episode. No call to the model spans two."""
-    view, result = view_for(model), []
+    view = view_for(model)
+    result = []
     for episode in filter(len, episodes):
         step = len(episode) if whole else _most_rows(episode.observations[0], view)
         starts = range(0, len(episode), step)
@@ -118,7 +127,8 @@ def discounted_sum_of_advantage_scorer(algo: Any, episodes: Episodes) -> float:
 
 
 def _sums_to_end(values: np.ndarray, factor: float) -> np.ndarray:
-    sums, total = [], 0.0
+    sums = []
+    total = 0.0
     for value in reversed(values.tolist()):
         sums.append(total := value + factor * total)
     return np.array(sums[::-1])
@@ -245,12 +255,12 @@ def compute_lambda_return(
     transition: Transition, algo: Any, gamma: float, lam: float, n_frames: int
 ) -> float:
     """The lambda return from `transition` on. V is `algo.predict_value(observations)`."""
-    if not (0 <= gamma <= 1 and 0 <= lam <= 1):
-        raise ValueError(f"gamma and lam must be in [0, 1], got {gamma} and {lam}.")
+    fraction(gamma=gamma, lam=lam)
     view = view_for(algo, n_frames)
     chain = following(transition, math.inf)
     step = _most_rows(np.asarray(transition.observation), view)
-    values, rewards = [], []
+    values = []
+    rewards = []
     for start in range(0, len(chain), step):
         batch = TransitionMiniBatch(chain[start : start + step], **view._asdict())
         predicted = _flat(algo.predict_value(batch.next_observations))

@@ -90,13 +90,15 @@ def _open(folder: str, suffix: str) -> StoredShard:
 
 def _is_dump(shard: StoredShard) -> bool:
     """batch_rl writes a file whenever the cursor reaches the last slot."""
-    capacity, count = shard.layout.capacity, shard.layout.counts.item(0)
+    capacity = shard.layout.capacity
+    count = shard.layout.counts.item(0)
     return isinstance(shard.saved, Dopamines) and count % capacity == capacity - 1
 
 
 def _is_final(folder: str, shard: StoredShard) -> bool:
     """It shows only beside the file before it, whether or not that one is to be read."""
-    suffix, layout = shard.saved.suffix, shard.layout
+    suffix = shard.saved.suffix
+    layout = shard.layout
     if (
         isinstance(shard.saved, Ours)
         or not suffix.isdecimal()
@@ -123,7 +125,8 @@ def _is_dqn_replay(folder: str, suffixes: list[str]) -> bool:
 
 
 def _follows(before: StoredShard, shard: StoredShard) -> bool:
-    capacity, count = shard.layout.capacity, shard.layout.counts.item(0)
+    capacity = shard.layout.capacity
+    count = shard.layout.counts.item(0)
     if not (_is_dump(before) and isinstance(shard.saved, Dopamines)):
         return False
     numbers = before.saved.suffix, shard.saved.suffix

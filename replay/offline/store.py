@@ -60,8 +60,10 @@ class Store:
     def __init__(
         self, rows: Rows, ends: np.ndarray, terminals: np.ndarray, arrivals: Rows | None = None
     ) -> None:
-        self.rows, self.arrivals = rows, arrivals or rows
-        self.ends, self.terminals = ends, terminals
+        self.rows = rows
+        self.arrivals = arrivals or rows
+        self.ends = ends
+        self.terminals = terminals
         self.starts = np.append(0, ends)[:-1]
         self.masks: np.ndarray | None = None  # [N, mask_size] of 0 and 1
         # The episodes in which a transition no longer says what its row does.
@@ -79,7 +81,8 @@ class Store:
     def gather(self, slots: np.ndarray, view: View, reuse: bool = True) -> Arrays:
         """The fields of a mini-batch. Without `reuse`, no arrays are kept for the next one."""
         shape = self.rows.observations.shape[1:]
-        frames, count = view.frames(shape), len(slots)
+        frames = view.frames(shape)
+        count = len(slots)
         engine = self._engine(frames, view.n_steps, view.gamma)
         recipe = _recipe(frames, view.padding == "repeat")
         with engine.lock:

@@ -110,6 +110,7 @@ class Table:
         vars(self).pop("episodes", None)
 
     def size(self) -> int:
+        """The number of episodes."""
         return len(self)
 
     def get_observation_shape(self) -> tuple[int, ...]:
@@ -152,7 +153,8 @@ class Table:
         self._join(dataset, False)
 
     def _join(self, other: "Table", continues: bool) -> None:
-        old, new = self._store, other._store
+        old = self._store
+        new = other._store
         for name, ours, theirs in zip(Rows._fields, old.rows, new.rows, strict=True):
             if ours.shape[1:] != theirs.shape[1:]:
                 raise ValueError(

@@ -9,6 +9,8 @@ from replay.graph import tensors
 
 
 class _TensorMiniBatch(abc.ABC):
+    """A mini-batch as float32 tensors, after any scalers. A reward's sees the n-step sum."""
+
     def __init__(
         self,
         batch: Any,

@@ -97,12 +97,15 @@ class Transition:
         prev_transition: "Transition | None" = None,
         next_transition: "Transition | None" = None,
     ) -> None:
-        shape, size = tuple(observation_shape), whole_number("action_size", action_size)
+        shape = tuple(observation_shape)
+        size = whole_number("action_size", action_size)
         for link in prev_transition, next_transition:
             if link is not None and not isinstance(link, Transition):
                 raise TypeError(f"A link must be a Transition or None, got {type(link).__name__}.")
         actions = arrays.as_sized_actions([action, next_action], size)
-        self._episode, self._store, self._slot = None, None, -1
+        self._episode = None
+        self._store = None
+        self._slot = -1
         self._own = {
             "observation_shape": shape,
             "action_size": size,
@@ -131,13 +134,17 @@ class Transition:
 
 def view_of(episode: Any, slot: int) -> Transition:
     view = Transition.__new__(Transition)
-    view._episode, view._store, view._slot, view._own = episode, episode._store, slot, None
+    view._episode = episode
+    view._store = episode._store
+    view._slot = slot
+    view._own = None
     return view
 
 
 def following(first: Transition, most: float) -> list[Transition]:
     """`first` and those linked after it, up to a terminal one."""
-    chain, seen = [first], {first}
+    chain = [first]
+    seen = {first}
     while len(chain) < most and not chain[-1].terminal:
         if (after := chain[-1].next_transition) is None:
             break
@@ -150,10 +157,13 @@ def following(first: Transition, most: float) -> list[Transition]:
 
 def lay_out(transitions: Sequence[Transition], view: View) -> tuple[Store, np.ndarray]:
     """A store with a short episode around each transition, found by its links; and their slots."""
-    shape, size = transitions[0].observation_shape, transitions[0].action_size
+    shape = transitions[0].observation_shape
+    size = transitions[0].action_size
     rows: list[tuple[Any, ...]] = []
     arrivals: list[tuple[Any, ...]] = []
-    slots, ends, terminals = [], [], []
+    slots = []
+    ends = []
+    terminals = []
     for transition in transitions:
         chain = [transition]
         while len(chain) < view.frames(shape) and chain[0].prev_transition is not None:

@@ -103,7 +103,7 @@ def test_spaces_become_specs():
         "pair": (BoundedArraySpec((), np.int64, 0, 8), BoundedArraySpec((2,), np.int8, 0, 1)),
     }
     walk.action_space = spaces.Text(4)
-    with pytest.raises(TypeError, match="The action space is Text"):
+    with pytest.raises(TypeError, match="action must be of fixed size, but it is Text"):
         drivers.GymnasiumEnvironment(walk)
 
 
@@ -153,7 +153,7 @@ def test_each_adapter_names_the_one_that_fits():
 def test_the_advice_for_an_unsupported_space_works():
     walk = Walk()
     walk.action_space = spaces.Text(4)
-    with pytest.raises(TypeError, match=r"wrappers.TransformAction\(env, function, new_space\)"):
+    with pytest.raises(TypeError, match=r"wrappers.TransformAction\(env, function, box\)"):
         drivers.GymnasiumEnvironment(walk)
     env = drivers.GymnasiumEnvironment(
         gymnasium.wrappers.TransformAction(walk, str, spaces.Discrete(9))

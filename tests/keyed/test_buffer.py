@@ -368,7 +368,7 @@ def test_nested_values_go_into_the_fields_of_their_spaces():
     assert [rows[name].item() for name in names] == [1, 2, 3, 4, 5, 6, 7, 8]
     assert (rows["obs0"].dtype, rows["act"].dtype) == (np.float64, np.uint8)
     env.action_space = spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1)])
-    with pytest.raises(TypeError, match=r"act needs a space of fixed shape.*TransformAction"):
+    with pytest.raises(TypeError, match=r"action must be of fixed size.*TransformAction"):
         create_env_dict(env)
 
 

@@ -1,5 +1,8 @@
 """Scorers and the lambda return, against values worked out by hand."""
 
+import copy
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -147,3 +150,8 @@ def test_the_lambda_return(terminal, expected):
     assert found == expected
     with pytest.raises(ValueError, match="lam"):
         offline.compute_lambda_return(first, Value(), 0.5, 2, 1)
+
+
+def test_a_scorer_can_be_sent_to_another_process():
+    assert pickle.loads(pickle.dumps(offline.td_error_scorer)) is offline.td_error_scorer
+    assert copy.deepcopy(offline.compare_continuous_action_diff(None)).sign == -1

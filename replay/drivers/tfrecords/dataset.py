@@ -14,7 +14,9 @@ from replay.util.nest import without_lists
 from replay.util.paths import path_or_url
 
 File = str | os.PathLike[str]
-_BLOCK_BYTES, _BLOCK_ROWS = 1 << 22, 4096  # Rows are decoded a block at a time.
+# Rows are decoded a block at a time.
+_BLOCK_BYTES = 1 << 22
+_BLOCK_ROWS = 4096
 
 
 def load_tfrecord_dataset(
@@ -74,7 +76,8 @@ class RecordFiles:
         self.paths = [path_or_url(file) for file in listed]
         if not self.paths:
             raise ValueError("dataset_files must name at least one file.")
-        self._compress_image, self._decoder = compress_image, decoder
+        self._compress_image = compress_image
+        self._decoder = decoder
         self._block_rows = _BLOCK_ROWS
         if decoder is None:
             self.layout = _shared_layout(self.paths) if spec is None else _layout_of(spec)

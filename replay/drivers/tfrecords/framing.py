@@ -8,7 +8,8 @@ from replay.drivers.bridge import tensorflow
 
 MAX_RECORD_BYTES = 1 << 30
 READ_BYTES = 1 << 18
-_LENGTH_BYTES, _CHECKSUM_BYTES = 8, 4
+_LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
 
 
 def blocks(path: str, size: int) -> Iterator[Any]:
@@ -31,7 +32,8 @@ def blocks(path: str, size: int) -> Iterator[Any]:
 def _check_lengths(path: str) -> None:
     """TensorFlow would allocate whatever length a record declares."""
     gfile = tensorflow().io.gfile
-    size, start = gfile.stat(path).length, 0
+    size = gfile.stat(path).length
+    start = 0
     with (gfile.GFile if "://" in path else open)(path, "rb") as file:
         while start < size:
             file.seek(start)

@@ -35,7 +35,8 @@ class TFRecordObserver:
         image_quality: int = 95,
     ) -> None:
         self.output_path = path = path_or_url(output_path)
-        self._layout, self._py_mode = RecordLayout(tensor_data_spec), py_mode
+        self._layout = RecordLayout(tensor_data_spec)
+        self._py_mode = py_mode
         examples.require_supported(self._layout.fields)
         quality = whole_number("image_quality", image_quality, 0, 100)
         self._quality = quality if compress_image else None

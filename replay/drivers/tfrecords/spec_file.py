@@ -65,9 +65,11 @@ def _fill(message: Any, spec: Any) -> None:
 
 
 def _fill_leaf(message: Any, spec: Any) -> None:
-    tf, bounded = tensorflow(), isinstance(spec, BoundedArraySpec)
+    tf = tensorflow()
+    bounded = isinstance(spec, BoundedArraySpec)
     leaf = message.bounded_tensor_spec_value if bounded else message.tensor_spec_value
-    leaf.name, leaf.dtype = spec.name or "", tf.as_dtype(spec.dtype).as_datatype_enum
+    leaf.name = spec.name or ""
+    leaf.dtype = tf.as_dtype(spec.dtype).as_datatype_enum
     leaf.shape.CopyFrom(tf.TensorShape(spec.shape).as_proto())
     if bounded:
         leaf.minimum.CopyFrom(tf.make_tensor_proto(spec.minimum))

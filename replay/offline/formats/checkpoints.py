@@ -37,12 +37,16 @@ class _Part(NamedTuple):
         """An item's rows, with what `places` gives each. Those it gives -1 are left out."""
         if not len(self.slots):
             return
-        file, wanted = self.file(item), range(self.slots.min(), self.slots.max() + 1)
-        by_slot, seen = np.full(wanted.stop, -1), 0
+        file = self.file(item)
+        wanted = range(self.slots.min(), self.slots.max() + 1)
+        by_slot = np.full(wanted.stop, -1)
+        seen = 0
         by_slot[self.slots] = places
         for first, rows in file.blocks([wanted]):
             targets = by_slot[first : first + len(rows)]
-            rows, kept, seen = rows[: len(targets)], targets >= 0, first + len(rows)
+            seen = first + len(rows)
+            rows = rows[: len(targets)]
+            kept = targets >= 0
             yield (targets, rows) if kept.all() else (targets[kept], rows[kept])
         if seen < wanted.stop:
             raise damaged(file.path, f"it ends after {seen:,} of its {file.header.shape[0]:,} rows")
@@ -83,14 +87,17 @@ def _parts(
     row_bytes = _BOOKKEEPING_BYTES + sum(header.row_bytes for header in headers)
     held = sum(int(np.minimum(s.layout.counts, s.layout.stream_capacity).sum()) for s in found)
     options.require_room(path, min(held, options.max_rows or held) * row_bytes)
-    parts, left = [], options.max_rows or held + len(found)
+    parts = []
+    left = options.max_rows or held + len(found)
     for shard in found:
         options.require_room(path, 16 * shard.layout.capacity)
-        size, counts = shard.layout.stream_capacity, enumerate(shard.layout.counts)
+        size = shard.layout.stream_capacity
+        counts = enumerate(shard.layout.counts)
         orders = [slots_in_order(count, size, stream) for stream, count in counts]
         if shard.is_final_dump:  # The last slot was written just after the dump before.
             orders = [np.append(size - 1, orders[0])]
-        slots, breaks = np.concatenate(orders)[:left], np.cumsum([0, *map(len, orders[:-1])])
+        slots = np.concatenate(orders)[:left]
+        breaks = np.cumsum([0, *map(len, orders[:-1])])
         parts.append(_Part(shard, slots, breaks[breaks < len(slots)]))
         if not (left := left - len(slots)):
             break
@@ -111,7 +118,8 @@ def _flags(run: list[_Part]) -> np.ndarray:
         if flags.shape[1:] or flags.dtype != np.uint8:
             raise damaged(first.file(names.FLAGS).path, "it is not one byte for each row")
     else:
-        layout, ends = first.shard.layout, np.concatenate(list(map(_dopamine_ends, run)))
+        layout = first.shard.layout
+        ends = np.concatenate(list(map(_dopamine_ends, run)))
         blank = np.concatenate(list(map(_blank, run))) if layout.padding else ends[:0] > 0
         wrapped = layout.counts[0] > layout.capacity or first.shard.is_final_dump
         flags = derive_flags(ends, layout.padding or 0, wrapped, blank.take)
@@ -122,7 +130,8 @@ def _flags(run: list[_Part]) -> np.ndarray:
 
 
 def _dopamine_ends(part: _Part) -> np.ndarray:
-    saved, capacity = part.shard.saved, part.shard.layout.capacity
+    saved = part.shard.saved
+    capacity = part.shard.layout.capacity
     assert isinstance(saved, Dopamines)
     cuts = np.where(np.isin(part.slots, saved.cuts(capacity)), np.uint8(FINAL), np.uint8(0))
     return end_flags(part.nonzero(names.column("terminal")), cuts)
@@ -156,7 +165,8 @@ def write(dataset: Table, path: str, stack_size: int | None) -> None:
     """Writes checkpoint 0, with the padding rows that Dopamine expects for `stack_size`."""
     episodes = common.as_steps(dataset)
     stack = stack_size or (4 if arrays.is_image(dataset.get_observation_shape()) else 1)
-    observations, actions = common.without_grey_axis(dataset.observations), dataset.actions
+    observations = common.without_grey_axis(dataset.observations)
+    actions = dataset.actions
     rows = sum(len(episode.rewards) + stack - 1 for episode in episodes)
     buffer = OutOfGraphReplayBuffer._without_gin(
         observation_shape=observations.shape[1:],

@@ -143,10 +143,12 @@ class Placement:
         if rewards.size != len(rewards):
             raise UnfitError(f"{path} has rewards of shape {rewards.shape[1:]}, not scalars.")
         earned = rewards.reshape(-1)
-        trailing, arrivals = earned[self.finals], np.roll(earned, 1)
+        trailing = earned[self.finals]
+        arrivals = np.roll(earned, 1)
         arrivals[self.starts] = 0
         terminals, ends = np.zeros((2, self.size), bool)
-        terminals[self.finals], ends[self.finals] = self._terminals, True
+        terminals[self.finals] = self._terminals
+        ends[self.finals] = True
         columns = observations, actions, arrivals, terminals, ends
         dataset = make_dataset(path, options, *columns, discrete=discrete)
         dataset.trailing_rewards[:] = np.where(self._terminals, 0, trailing)
@@ -175,7 +177,8 @@ def as_steps(dataset: Table) -> list[Steps]:
 
     def steps(episode: Episode, trailing: np.float32) -> Steps:
         terminal = episode.terminal and len(episode) > 0
-        rows, rewards = slice(-1 if terminal else None), np.append(episode.rewards[1:], trailing)
+        rows = slice(-1 if terminal else None)
+        rewards = np.append(episode.rewards[1:], trailing)
         return Steps(episode.observations[rows], episode.actions[rows], rewards[rows], terminal)
 
     return list(map(steps, dataset.episodes, dataset.trailing_rewards))

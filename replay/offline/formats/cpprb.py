@@ -23,7 +23,8 @@ def read(path: str, options: Options) -> Table:
     if n_step:
         raise UnfitError(f"{path} holds n-step sums, from which single steps cannot be had back.")
     found = _fields(path, data, options)
-    observations, following = found["observation"], found["next_observation"]
+    observations = found["observation"]
+    following = found["next_observation"]
     if not len(observations) or following.shape != observations.shape:
         raise UnfitError(f"{path} does not hold observations, each with a next one of its shape.")
     terminals = arrays.as_flags("terminals", found["terminal"])
@@ -37,7 +38,8 @@ def read(path: str, options: Options) -> Table:
     placement = Placement(terminals, ends, next_known=True)
     placed = placement.column(observations)
     placed[placement.finals] = following[placement.lasts]
-    actions, rewards = placement.column(found["action"]), placement.column(found["reward"])
+    actions = placement.column(found["action"])
+    rewards = placement.column(found["reward"])
     return placement.dataset(path, options, placed, actions, rewards)
 
 

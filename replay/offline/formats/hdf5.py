@@ -19,7 +19,10 @@ class Members:
     """Opens a file's arrays, and refuses those that are kept elsewhere or exceed the limit."""
 
     def __init__(self, file: Any, path: str, options: Options) -> None:
-        self._file, self._path, self._options, self._bytes = file, path, options, 0
+        self._file = file
+        self._path = path
+        self._options = options
+        self._bytes = 0
         self._h5py = common.from_extra("h5py")
 
     def __contains__(self, name: str) -> bool:
@@ -106,7 +109,8 @@ def _read_episodes(members: Members, path: str, options: Options) -> Table:
         parts.append(str(len(parts)))
     chosen = [f"_{part}" for part in options.observation_names(path, parts)] if parts else [""]
     patterns = [*(f"observations_{{}}{part}" for part in chosen), "actions_{}", "rewards_{}"]
-    lengths, terminated = [], []
+    lengths = []
+    terminated = []
     for number in range(count):
         lengths.append(members[f"rewards_{number}"].shape[0])
         terminated.append(np.empty((), np.bool_))
@@ -115,7 +119,8 @@ def _read_episodes(members: Members, path: str, options: Options) -> Table:
         raise ValueError("an episode has no rows")
     lasts = np.cumsum(lengths) - 1
     terminals, ends = np.zeros((2, lasts[-1] + 1), bool)
-    terminals[lasts], ends[lasts] = terminated, True
+    terminals[lasts] = terminated
+    ends[lasts] = True
     placement = Placement(terminals, ends)
     starts = placement.starts.tolist()
 
@@ -141,7 +146,8 @@ def _write_rows(dataset: Table, file: Any) -> None:
     for name in *_COLUMNS, "terminals", "episode_terminals", "trailing_rewards":
         file[name] = getattr(dataset, name)
     file["discrete_action"] = dataset.is_action_discrete()
-    file["create_mask"], file["mask_size"] = False, 1
+    file["create_mask"] = False
+    file["mask_size"] = 1
     file.attrs[_OWN_VERSION] = 1
 
 
@@ -151,9 +157,12 @@ def _write_steps(dataset: Table, file: Any) -> None:
     for name in _COLUMNS:
         file[name] = np.concatenate([getattr(episode, name) for episode in episodes])
     terminals, ends = np.zeros((2, lasts[-1] + 1), np.float32)
-    terminals[lasts], ends[lasts] = [episode.terminal for episode in episodes], 1
-    file["terminals"], file["episode_terminals"] = terminals, ends
-    file["discrete_action"], file["version"] = dataset.is_action_discrete(), "1.0"
+    terminals[lasts] = [episode.terminal for episode in episodes]
+    ends[lasts] = 1
+    file["terminals"] = terminals
+    file["episode_terminals"] = ends
+    file["discrete_action"] = dataset.is_action_discrete()
+    file["version"] = "1.0"
 
 
 def _write_episodes(dataset: Table, file: Any) -> None:
@@ -162,5 +171,6 @@ def _write_episodes(dataset: Table, file: Any) -> None:
         file[f"actions_{number}"] = episode.actions.reshape(len(episode.actions), -1)
         file[f"rewards_{number}"] = episode.rewards[:, None]
         file[f"terminated_{number}"] = episode.terminal
-    file["columns"], file["num_episodes"] = [*_COLUMNS, "terminated"], len(dataset)
+    file["columns"] = [*_COLUMNS, "terminated"]
+    file["num_episodes"] = len(dataset)
     file["version"] = "2.1"

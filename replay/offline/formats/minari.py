@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Discrete
 
 from replay.checkpoint.errors import reading
 from replay.offline import arrays
@@ -21,7 +22,8 @@ from replay.offline.formats.minari_spaces import Declared, as_values, spaces_for
 from replay.offline.table import Table
 from replay.util import nest
 
-_METADATA, _MAIN = "metadata.json", "main_data.hdf5"
+_METADATA = "metadata.json"
+_MAIN = "main_data.hdf5"
 _MAX_METADATA_BYTES = 64 << 20
 
 
@@ -39,7 +41,10 @@ def read(path: str, options: Options) -> Table:
     source = common.from_extra("minari").MinariDataset(folder)
     spaces = _leaves(source.observation_space)
     chosen = options.observation_names(path, list(spaces))
-    observed, taken, earned, terminated = [], [], [], []
+    observed = []
+    taken = []
+    earned = []
+    terminated = []
     for episode in source.iterate_episodes():
         leaves = _leaves(episode.observations)
         observed.append(common.joined([np.asarray(leaves[name]) for name in chosen]))
@@ -66,7 +71,7 @@ def read(path: str, options: Options) -> Table:
         source.action_space,
         options.channels_last and columns[0].ndim == 4,
     )
-    if isinstance(source.action_space, common.from_extra("gymnasium").spaces.Discrete):
+    if isinstance(source.action_space, Discrete):
         dataset._declared_actions = int(source.action_space.start + source.action_space.n)
     return dataset
 

@@ -4,6 +4,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import spaces
 
 from replay.offline.formats import common
 from replay.offline.table import Table
@@ -67,7 +68,6 @@ def _keeps(name: str, space: Any, rows: np.ndarray) -> bool:
 
 
 def _bounds(space: Any) -> tuple[Any, Any]:
-    spaces = common.from_extra("gymnasium").spaces
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.MultiBinary):
@@ -78,12 +78,11 @@ def _bounds(space: Any) -> tuple[Any, Any]:
 
 def _observation_space(observations: np.ndarray) -> Any:
     shape = common.without_grey_axis(observations).shape[1:]
-    bounds = (0, 255) if observations.dtype == np.uint8 else (-np.inf, np.inf)
-    return common.from_extra("gymnasium").spaces.Box(*bounds, shape, observations.dtype)
+    low, high = (0, 255) if observations.dtype == np.uint8 else (-np.inf, np.inf)
+    return spaces.Box(low, high, shape, observations.dtype)
 
 
 def _action_space(dataset: Table) -> Any:
-    spaces = common.from_extra("gymnasium").spaces
     if dataset.is_action_discrete():
         return spaces.Discrete(dataset.get_action_size())
     return spaces.Box(dataset.actions.min(0), dataset.actions.max(0))

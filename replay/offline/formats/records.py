@@ -7,6 +7,7 @@ import numpy as np
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
 from replay.offline.table import Table
+from replay.util import nest
 
 SPEC_SUFFIX = ".spec"
 _NEEDED = "step_type", "next_step_type", "discount", "observation", "action", "reward"
@@ -16,7 +17,8 @@ def read(path: str, options: Options) -> Table:
     from replay.drivers.tfrecords.dataset import RecordFiles
     from replay.drivers.time_steps import FIRST, LAST
 
-    blocks, size = [], 0
+    blocks = []
+    size = 0
     try:
         for record, gaps in RecordFiles(path, compress_image=options.compress_image).blocks(path):
             blocks.append([*_columns(path, record, options), gaps.numpy()])
@@ -45,15 +47,8 @@ def _columns(path: str, record: Any, options: Options) -> list[np.ndarray]:
         raise UnfitError(f"The records of {path} are not trajectories, with {', '.join(_NEEDED)}.")
     columns = []
     for name in _NEEDED:
-        leaves = _leaves(fields[name], ())
+        parts = nest.with_paths(fields[name])
+        leaves = {".".join(map(str, keys)): tensor.numpy() for keys, tensor in parts}
         chosen = options.observation_names(path, list(leaves)) if name == "observation" else leaves
         columns.append(common.joined([leaves[key] for key in chosen]))
     return columns
-
-
-def _leaves(tree: Any, path: tuple[str, ...]) -> dict[str, np.ndarray]:
-    if isinstance(tree, tuple | list):
-        tree = tree._asdict() if hasattr(tree, "_asdict") else dict(enumerate(tree))
-    if not isinstance(tree, dict):
-        return {".".join(path): tree.numpy()}
-    return {k: v for key in tree for k, v in _leaves(tree[key], (*path, str(key))).items()}
