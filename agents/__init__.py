@@ -13,7 +13,15 @@ if TYPE_CHECKING:
     from agents.exploration import identity_epsilon, linearly_decaying_epsilon, tsallis_entropy
     from agents.factories import create_agent, create_runner, load_gin_configs
     from agents.implicit_quantile_agent import ImplicitQuantileAgent
-    from agents.networks import DataEfficientNetwork, DenseNetwork, NatureNetwork, Torso
+    from agents.munchausen_agent import MunchausenAgent
+    from agents.networks import (
+        DataEfficientNetwork,
+        DenseNetwork,
+        DictNetwork,
+        GridNetwork,
+        NatureNetwork,
+        Torso,
+    )
     from agents.optimizers import AdamOptimizer, RMSPropOptimizer
     from agents.quantile_agent import QuantileAgent
     from agents.rainbow_agent import RainbowAgent
@@ -25,8 +33,11 @@ __all__ = [
     "DQNAgent",
     "DataEfficientNetwork",
     "DenseNetwork",
+    "DictNetwork",
+    "GridNetwork",
     "GymPreprocessing",
     "ImplicitQuantileAgent",
+    "MunchausenAgent",
     "NatureNetwork",
     "QuantileAgent",
     "RMSPropOptimizer",

@@ -29,6 +29,8 @@ class Collection:
     def __init__(self, player: Trained, steps: int, seed: int, epsilon: float | None) -> None:
         self._player = player
         self._agent = agent = player.agent
+        if isinstance(agent.observation_shape, dict):
+            raise ValueError("replay collect does not work with dict observations.")
         self._steps = steps
         self._seeds = np.random.default_rng(seed)
         self._field = Field("observation", agent.observation_shape, agent.observation_dtype)

@@ -14,6 +14,7 @@ _BUILT_IN = frozenset(
     {
         *("gamma", "cumulative_gamma", "update_horizon", "stack_size", "support", "num_atoms"),
         *("network", "online_convnet", "target_convnet", "optimizer", "dueling", "double_dqn"),
+        "action_masks",
     }
 )
 _UNSET = object()

@@ -19,8 +19,10 @@ from agents import compat, devices, exploration, losses, networks, optimizers
 from agents.config import registry
 from agents.configurable import Configurable
 from agents.learner import Batch, Learner, Roles, compiled
+from agents.observations import MASK, Observations
 from agents.persistence import Persistent
 from agents.predicting import Predicting
+from replay.buffer.schema import dotted
 from replay.circular_replay_buffer import WrappedReplayBuffer
 from replay.util import atomic, checks, nest
 
@@ -45,11 +47,12 @@ class DQNAgent(Configurable, Persistent, Predicting):
     target_convnet: keras.Model
     optimizer: keras.optimizers.Optimizer
     cumulative_gamma: float
+    _scalar_writer: Any = None  # Takes what a loss logs, if there is no summary_writer.
 
     def __init__(
         self,
         num_actions: int,
-        observation_shape: tuple[int, ...] = (84, 84),
+        observation_shape: Any = (84, 84),
         observation_dtype: Any = np.uint8,
         stack_size: int = 4,
         network: Callable[..., Any] = networks.NatureNetwork,
@@ -80,6 +83,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
         entropic_index: float = 0.5,
         alpha: float = 0.1,
         cql_weight: float = 0.0,
+        action_masks: bool = False,
         updates_per_step: int = 1,
         jit_compile: bool = False,
         seed: int | None = None,
@@ -98,10 +102,17 @@ class DQNAgent(Configurable, Persistent, Predicting):
         if self.double_dqn and two_estimators:
             raise ValueError("double_dqn and two_estimators are alternatives: set only one.")
         self.num_actions = int(checks.plain(num_actions))
-        self.observation_shape = tuple(self._setting("observation_shape", tuple(observation_shape)))
-        dtype = tf.as_dtype(self._setting("observation_dtype", observation_dtype))
-        self.observation_dtype = np.dtype(dtype.as_numpy_dtype)
         self.stack_size = checks.whole_number("stack_size", self._setting("stack_size", stack_size))
+        self.action_masks = self._setting("action_masks", action_masks)
+        self._form = Observations(
+            self._setting("observation_shape", observation_shape),
+            nest.map_leaves(_numpy_dtype, self._setting("observation_dtype", observation_dtype)),
+            self.stack_size,
+            self.num_actions,
+            self.action_masks,
+        )
+        self.observation_shape = self._form.shape
+        self.observation_dtype = self._form.dtype
         self.network = self._setting("network", network)
         self.gamma = self._setting("gamma", gamma)
         self.update_horizon = self._setting("update_horizon", update_horizon)
@@ -141,6 +152,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
         self._check_replay()
         with tf.device(self.tf_device), _seeded_layers(int(self._rng.integers(2**31))):
             self._seeds = keras.random.SeedGenerator()
+            self._torsos: dict[int, networks.RecordedTorso] = {}  # By the id of their network.
             self._learner = Learner(
                 self._built_network,
                 self._penalised_loss,
@@ -148,9 +160,11 @@ class DQNAgent(Configurable, Persistent, Predicting):
                 double_dqn=self.double_dqn,
                 two_estimators=two_estimators,
                 jit_compile=jit_compile,
+                generators=[self._seeds],
+                attributes=vars(self),
             )
         self._act = {
-            noise: compiled(functools.partial(self._acting_values, noisy=noise), jit_compile)
+            noise: compiled(functools.partial(self._values_of_parts, noise), jit_compile)
             for noise in (False, True)
         }
         self._predict = tf.function(self._acting_values, autograph=False, reduce_retracing=True)
@@ -164,27 +178,35 @@ class DQNAgent(Configurable, Persistent, Predicting):
     def act_on(self, states: Any, infos: Sequence[Mapping[str, Any]] = ()) -> list[int]:
         """Returns an action for each of the states [B, *obs, K]. It explores, and stores nothing.
 
-        `infos` are what the environments gave with the newest observations, if that is known.
+        `infos` are what the environments gave with the newest observations. They may hold masks.
         """
+        choices = self._form.choices(states, infos)
         if self.exploration_mode == "entropy" and not self.eval_mode:
             entropy = self.entropy_fn, self.entropic_index, self.alpha
-            policies = [exploration.entropy_policy(v, *entropy) for v in self._values_of(states)]
-            return [int(self._rng.choice(self.num_actions, p=policy)) for policy in policies]
+            return [
+                int(self._rng.choice(legal, p=exploration.entropy_policy(values[legal], *entropy)))
+                for legal, values in zip(choices, self._values_of(states), strict=True)
+            ]
         epsilon = self.epsilon
-        guesses = [
-            self._rng.integers(self.num_actions) if self._rng.random() < epsilon else None
-            for _ in nest.flatten(states)[0]
+        actions: list[Any] = [
+            legal[self._rng.integers(len(legal))] if self._rng.random() < epsilon else None
+            for legal in choices
         ]
-        best: Any = self._values_of(states).argmax(axis=1) if None in guesses else guesses
-        return [int(best[i] if guess is None else guess) for i, guess in enumerate(guesses)]
+        if None in actions:
+            for place, values in enumerate(self._values_of(states)):
+                if actions[place] is None:
+                    actions[place] = choices[place][values[choices[place]].argmax()]
+        return [int(action) for action in actions]
 
     def learn_from(self, batch: Batch) -> None:
         """Takes one training step on a batch from elsewhere, as a buffer's `sample` gives it."""
         checks.finite("The batch's reward", batch.get("reward", 0))
         for name in "state", "next_state":
             # Images are integers, and are not fetched from the device to be looked at.
-            if name in batch and "float" in str(getattr(batch[name], "dtype", float)):
-                self._require_usable(f"The batch's {name}", batch[name], lambda states: states)
+            parts = nest.paths(batch.get(name, {}))
+            if any("float" in str(getattr(part, "dtype", float)) for _, part in parts):
+                states = self._form.unpack(batch)[name]
+                self._require_usable(f"The batch's {name}", states, lambda states: states)
         self._write_summary(self._update(batch))
         if self.training_steps % self.target_update_period == 0:
             self._sync_targets()
@@ -193,11 +215,16 @@ class DQNAgent(Configurable, Persistent, Predicting):
     def q_values(self, states: ArrayLike) -> np.ndarray:
         """Returns the action values [B, A] of states [B, *obs, K], without noise."""
         with tf.device(self.tf_device):
-            return self._predict(np.asarray(states, self.observation_dtype), False).numpy()
+            return self._predict(self._form.as_states(states), False).numpy()
+
+    @property
+    def logged_scalars(self) -> dict[str, float]:
+        """What the loss gave to `_log_scalar` in the last update."""
+        return {name: float(value) for name, value in self._learner.scalars.items()}
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes a `.keras` model from states [B, *obs, K] to action values [B, A]."""
-        states = self._states_input()
+        states = networks.inputs_like(self.state)
         plain = [networks.without_noise(n) if self.noisy else n for n in self._learner.online]
         values = [self._exported_values(network, states) for network in plain]
         best = values[0] if len(values) == 1 else keras.ops.maximum(*values)
@@ -244,10 +271,12 @@ class DQNAgent(Configurable, Persistent, Predicting):
     # What heads and losses share.
 
     def _penalised_loss(self, roles: Roles, batch: Batch) -> tf.Tensor:
+        batch = self._form.unpack(batch)
         loss = self._loss(roles, batch)
         if not self.cql_weight:
             return loss
         values = self._values(self._outputs(roles.online, batch["state"], True))
+        values = losses.only_legal(values, batch.get(MASK))
         return loss + self.cql_weight * losses.conservative_penalty(values, batch["action"])
 
     def _action_outputs(self, torso: networks.Torso, features: Any, atoms: int) -> Any:
@@ -264,7 +293,21 @@ class DQNAgent(Configurable, Persistent, Predicting):
         outputs = ranked = self._outputs(roles.evaluator, batch["next_state"], self.noisy)
         if roles.selector is not roles.evaluator:
             ranked = self._outputs(roles.selector, batch["next_state"], self.noisy)
-        return tf.stop_gradient(losses.take_actions(outputs, tf.argmax(self._values(ranked), 1)))
+        return tf.stop_gradient(losses.take_actions(outputs, self._best_next(ranked, batch)))
+
+    def _best_next(self, outputs: tf.Tensor, batch: Batch) -> tf.Tensor:
+        """Returns the best legal actions [B], given the next states' outputs."""
+        return tf.argmax(losses.only_legal(self._values(outputs), batch.get(f"next_{MASK}")), 1)
+
+    def _torso_features(self, network: keras.Model, states: Any, training: bool = True) -> Any:
+        """Returns what a network's torso makes of states: [B, F]."""
+        if id(network) not in self._torsos:
+            raise ValueError("_torso_features needs a network that is built on a Torso class.")
+        return self._torsos[id(network)].model(states, training=training)
+
+    def _log_scalar(self, name: str, value: Any) -> None:
+        """Within `_loss`, sends the mean of `value` to TensorBoard and to `logged_scalars`."""
+        self._learner.log_scalar(name, value)
 
     # The buffer and the networks.
 
@@ -273,9 +316,8 @@ class DQNAgent(Configurable, Persistent, Predicting):
 
     def _replay_arguments(self, use_staging: bool) -> dict[str, Any]:
         return {
-            "observation_shape": self.observation_shape,
-            "observation_dtype": self.observation_dtype,
-            "stack_size": self.stack_size,
+            **self._form.buffer_settings(),
+            **({"extra_storage_types": extras} if (extras := self._extra_elements) else {}),
             "update_horizon": self.update_horizon,
             "gamma": self.gamma,
             "use_staging": use_staging,
@@ -287,6 +329,21 @@ class DQNAgent(Configurable, Persistent, Predicting):
             # One stream goes without saying, so that gin may bind the number.
             **({"num_streams": self.num_envs} if self.num_envs > 1 else {}),
         }
+
+    def _sample_batch(self, replay: Any) -> Batch:
+        """Draws the batch for one update from the agent's buffer."""
+        return replay.sample()
+
+    def _require_plain_steps(self, user: str) -> None:
+        """Refuses what `user`, which brings the batches itself, could not give this agent."""
+        wanted = {
+            "dict observations": self._form.are_dicts,
+            "action_masks": self.action_masks,
+            "_extra_spaces": self._extra_elements,
+            "_sample_batch": compat.overridden(self, DQNAgent, ["_sample_batch"]),
+        }
+        if names := [name for name, is_used in wanted.items() if is_used]:
+            raise ValueError(f"{user} does not work with {' or '.join(names)}.")
 
     def _fit_replay_to_envs(self) -> None:
         """Replaces the buffer, unless it has a stream for each environment."""
@@ -318,45 +375,47 @@ class DQNAgent(Configurable, Persistent, Predicting):
             _log.warning("The buffer has no end_episode, so time limits are stored as terminals.")
 
     def _ignored_parameters(self) -> set[str]:
-        ignored = {"summary_writing_frequency"} if self.summary_writer is None else set()
+        may_log = not self._loss.__module__.startswith("agents.")
+        writes = self.summary_writer is not None or (may_log and self._scalar_writer is not None)
+        ignored = set() if writes else {"summary_writing_frequency"}
         if self.exploration_mode == "entropy":
             return ignored | {"epsilon_fn", "epsilon_train", "epsilon_decay_period"}
         return ignored | {"entropy_fn", "entropic_index", "alpha"}
 
-    def _states_input(self) -> keras.KerasTensor:
-        return keras.Input(self.state.shape[1:], dtype=self.observation_dtype.name, name="states")
-
     def _create_network(self, name: str) -> keras.Model:
         if networks.is_torso(self.network):
-            return keras.Model(*self._head(self.network(), self._states_input()), name=name)
+            recorded = networks.RecordedTorso(self.network(), networks.inputs_like(self.state))
+            network = keras.Model(*self._head(recorded.torso, recorded.states), name=name)
+            self._torsos[id(network)] = recorded
+            return network
         if self.dueling or self.noisy:
             raise ValueError("dueling and noisy shape the head, so network must be a Torso class.")
         return self._own_network(name)
 
     def _built_network(self, name: str) -> keras.Model:
         network = self._create_network(name)
-        self._outputs(network, tf.constant(self.state[:1]), False)
+        self._outputs(network, nest.map_leaves(tf.constant, self._streams.frames.of([0])), False)
         return network
 
     def _acting_values(self, states: tf.Tensor, noisy: bool) -> tf.Tensor:
         values = [self._values(self._outputs(n, states, noisy)) for n in self._learner.online]
         return tf.reduce_max(values, axis=0)
 
-    def _as_observation(self, observation: ArrayLike) -> np.ndarray:
-        # A copy, because an environment may reuse its array. The buffer checks the cast.
-        array = np.asarray(observation).reshape(self.observation_shape).copy()
-        self._require_usable("The observation", array, self._stack_of)
-        return array
+    def _values_of_parts(self, noisy: bool, *parts: tf.Tensor) -> tf.Tensor:
+        return self._acting_values(nest.pack(self._form.dtype, parts), noisy)
 
-    def _stack_of(self, observation: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(observation[..., None], self.state[:1].shape)
+    def _as_observation(self, observation: Any) -> Any:
+        observation = self._form.copy_of(observation)  # The buffer checks the cast.
+        self._require_usable("The observation", observation, self._form.stack_of)
+        return observation
 
     def _require_usable(self, name: str, values: Any, as_states: Callable[[Any], Any]) -> None:
         """Refuses NaN and infinity, unless a user's own network makes finite values of them."""
         try:
-            checks.finite(name, values)
+            for path, part in nest.paths(values):
+                checks.finite(dotted(name, path) if path else name, part)
         except ValueError:
-            states = tf.constant(np.asarray(as_states(values), self.observation_dtype))
+            states = nest.map_leaves(tf.constant, self._form.as_states(as_states(values)))
             is_shipped = str(getattr(self.network, "__module__", "")).startswith("agents.")
             if is_shipped or not np.isfinite(self._acting_values(states, False)).all():
                 raise
@@ -377,18 +436,19 @@ class DQNAgent(Configurable, Persistent, Predicting):
 
     def _values_of(self, states: Any) -> np.ndarray:
         """Returns the values [B, A] to act on, with the layers' noise while training."""
-        count = len(nest.flatten(states)[0])
+        parts = self._form.parts_of(states)
+        count = len(parts[0])
         # Each batch size is compiled anew, so sizes are rounded up to a power of two.
         size = count if count == self.num_envs else 1 << (count - 1).bit_length()
         if size > count:
-            states = nest.map_leaves(lambda part: part[np.arange(size) % count], states)
+            parts = [part[np.arange(size) % count] for part in parts]
         with tf.device(self.tf_device):
-            values = self._act[self.noisy and not self.eval_mode](tf.constant(states))
+            values = self._act[self.noisy and not self.eval_mode](*map(tf.constant, parts))
         return values.numpy()[:count]
 
     def _current_values(self) -> np.ndarray:
         """Returns the values [A] of the first environment's state."""
-        return self._values_of(self.state[:1])[0]
+        return self._values_of(self._streams.frames.of([0]))[0]
 
     def _train_step(self) -> None:
         """Counts one step of one environment, and does the training that then falls due."""
@@ -409,7 +469,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
 
     def _learn(self) -> tf.Tensor:
         """Updates the network on one batch, and returns each sample's loss."""
-        return self._update(self._replay.sample())
+        return self._update(self._sample_batch(self._replay))
 
     def _update(self, batch: Batch) -> tf.Tensor:
         with tf.device(self.tf_device):
@@ -417,10 +477,22 @@ class DQNAgent(Configurable, Persistent, Predicting):
 
     def _write_summary(self, sample_losses: tf.Tensor) -> None:
         due = self.training_steps % self.summary_writing_frequency < self.update_period
-        if self.summary_writer is not None and due:
-            with self.summary_writer.as_default(step=self.training_steps):
-                tf.summary.scalar("Agent/Loss", tf.reduce_mean(sample_losses))
-                tf.summary.scalar("Agent/Epsilon", self.epsilon)
+        if not due:
+            return
+        scalars = self._learner.scalars
+        writer = self._scalar_writer
+        if self.summary_writer is not None:
+            loss = tf.reduce_mean(sample_losses)
+            scalars = {"Agent/Loss": loss, "Agent/Epsilon": self.epsilon, **scalars}
+            writer = self.summary_writer
+        if scalars and writer is not None:
+            with writer.as_default(step=self.training_steps):
+                for name, value in scalars.items():
+                    tf.summary.scalar(name, value)
+
+
+def _numpy_dtype(dtype: Any) -> Any:
+    return tf.as_dtype(dtype).as_numpy_dtype
 
 
 @contextlib.contextmanager

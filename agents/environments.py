@@ -6,6 +6,7 @@ a time limit from a terminal. `seed(n)` makes the next episode depend on n alone
 `reset_info` is the `info` of the last reset.
 """
 
+import functools
 import importlib
 import logging
 import math
@@ -17,18 +18,24 @@ from typing import Any
 import gin
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 
-from replay.util import checks
+from replay.util import checks, nest
 
 TRUNCATED = "TimeLimit.truncated"
+_ARRAYS = spaces.Box, spaces.MultiBinary
 
 _log = logging.getLogger(__name__)
 
 
+@gin.configurable(denylist=["environment"])
 class GymPreprocessing:
-    """Adapts a Gymnasium environment with discrete actions. Other spaces than Box are flattened."""
+    """Adapts a Gymnasium environment with discrete actions. Other spaces than Box are flattened.
 
-    def __init__(self, environment: gymnasium.Env) -> None:
+    With `keep_dicts`, a Dict stays one, and only those of its parts that are no arrays are.
+    """
+
+    def __init__(self, environment: gymnasium.Env, *, keep_dicts: bool = False) -> None:
         if not isinstance(environment.action_space, gymnasium.spaces.Discrete):
             name = environment.spec.id if environment.spec else type(environment).__name__
             raise ValueError(
@@ -42,8 +49,7 @@ class GymPreprocessing:
                 f"{environment.observation_space}. Map them into a Box: "
                 "gymnasium.wrappers.TransformObservation(env, to_array, box)."
             )
-        if not isinstance(environment.observation_space, gymnasium.spaces.Box):
-            environment = gymnasium.wrappers.FlattenObservation(environment)
+        environment = _with_arrays(environment, keep_dicts)
         self.environment = environment
         self.observation_space: Any = environment.observation_space
         self.action_space: Any = environment.action_space
@@ -77,6 +83,40 @@ class GymPreprocessing:
     def close(self) -> None:
         """Frees the environment."""
         self.environment.close()
+
+
+def _with_arrays(environment: gymnasium.Env, keep_dicts: bool) -> gymnasium.Env:
+    """Makes each observation an array, or dicts of arrays."""
+    space = environment.observation_space
+    if keep_dicts and isinstance(space, spaces.Dict):
+        observed = _space_of_arrays(space)
+        as_arrays = functools.partial(_as_arrays, space)
+        return gymnasium.wrappers.TransformObservation(environment, as_arrays, observed)
+    if keep_dicts:
+        _log.warning("keep_dicts has no effect: the observations are %s.", space)
+    if isinstance(space, spaces.Box):
+        return environment
+    if isinstance(space, spaces.Dict) and any(
+        len(part.shape or ()) > 1 for _, part in nest.paths(space)
+    ):
+        _log.warning(
+            "Observations with an image or a grid are flattened to %s numbers. To keep them, set "
+            "GymPreprocessing.keep_dicts = True, and the agent's network to @DictNetwork.",
+            f"{spaces.flatdim(space):,}",
+        )
+    return gymnasium.wrappers.FlattenObservation(environment)
+
+
+def _space_of_arrays(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict({key: _space_of_arrays(part) for key, part in space.items()})
+    return space if isinstance(space, _ARRAYS) else spaces.flatten_space(space)
+
+
+def _as_arrays(space: Any, observation: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _as_arrays(part, observation[key]) for key, part in space.items()}
+    return observation if isinstance(space, _ARRAYS) else spaces.flatten(space, observation)
 
 
 def open_environment(create_environment_fn: Callable[..., Any]) -> Any:

@@ -16,17 +16,19 @@ from agents.distributed.agent import ApexAgent
 from agents.distributed.runner import ApexRunner
 from agents.dqn_agent import DQNAgent
 from agents.implicit_quantile_agent import ImplicitQuantileAgent
+from agents.munchausen_agent import MunchausenAgent
 from agents.offline.runner import OfflineRunner
 from agents.quantile_agent import QuantileAgent
 from agents.rainbow_agent import RainbowAgent
 from agents.runner import Runner, TrainRunner
-from replay.util import checks
+from replay.util import checks, nest
 
 AGENTS: dict[str, type[DQNAgent]] = {
     "dqn": DQNAgent,
     "rainbow": RainbowAgent,
     "quantile": QuantileAgent,
     "implicit_quantile": ImplicitQuantileAgent,
+    "munchausen": MunchausenAgent,
     "apex": ApexAgent,
 }
 SCHEDULES: dict[str, Callable[..., Runner]] = {
@@ -64,19 +66,20 @@ def create_agent(
 ) -> DQNAgent:
     """Builds the agent of that name, or of that class, for `environment`.
 
-    The observations' shape and dtype are the environment's, unless gin binds them. The agent gets
-    the summary writer, for its loss, only in `debug_mode`.
+    The observations' shape and dtype are the environment's, unless gin binds them. The agent writes
+    its loss and epsilon only in `debug_mode`, and what its loss logs by name in any case.
     """
     if callable(agent_name):
         agent_class: Any = agent_name
     else:
         checks.one_of("create_agent.agent_name", agent_name, AGENTS)
         agent_class = AGENTS[str(agent_name)]
-    space = environment.observation_space
-    is_grey_image = len(space.shape) == 3 and space.shape[2] == 1
+    spaces = list(nest.paths(environment.observation_space))  # One, unless it is a Dict.
+    shapes = nest.from_paths((path, tuple(space.shape)) for path, space in spaces)
+    is_grey_image = isinstance(shapes, tuple) and len(shapes) == 3 and shapes[2] == 1
     observed = {
-        "observation_shape": tuple(space.shape[:2] if is_grey_image else space.shape),
-        "observation_dtype": space.dtype,
+        "observation_shape": shapes[:2] if is_grey_image else shapes,
+        "observation_dtype": nest.from_paths((path, space.dtype) for path, space in spaces),
     }
     agent = agent_class(
         num_actions=int(environment.action_space.n),
@@ -87,13 +90,18 @@ def create_agent(
             if not registry.is_bound(agent_class, name)
         },
     )
-    if math.prod(agent.observation_shape) != math.prod(space.shape):
+    if _sizes(agent.observation_shape) != _sizes(shapes):
         agent.close()
         raise ValueError(
             f"observation_shape is {agent.observation_shape}, but the environment's observations "
-            f"have shape {space.shape}. Leave it unbound to use theirs."
+            f"have shape {shapes}. Leave it unbound to use theirs."
         )
+    agent._scalar_writer = summary_writer
     return agent
+
+
+def _sizes(shapes: Any) -> dict[nest.Path, int]:
+    return {path: math.prod(shape) for path, shape in nest.paths(shapes)}
 
 
 @gin.configurable

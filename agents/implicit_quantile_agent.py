@@ -11,7 +11,7 @@ from keras import ops
 from agents import losses, networks
 from agents.learner import Batch, Roles
 from agents.rainbow_agent import RainbowAgent
-from replay.util import checks
+from replay.util import checks, nest
 
 
 @gin.configurable
@@ -71,7 +71,8 @@ class ImplicitQuantileAgent(RainbowAgent):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns quantiles [B, A, count], and the random fractions [B, count] they are at."""
         if networks.is_torso(self.network):
-            fractions = keras.random.uniform((tf.shape(states)[0], count), seed=self._seeds)
+            size = tf.shape(nest.flatten(states)[0])[0]
+            fractions = keras.random.uniform((size, count), seed=self._seeds)
             return network([states, fractions], training=training), fractions
         # Dopamine's networks draw their own fractions, and give rows in [count, B] order.
         outputs = network(states, num_quantiles=count, training=training)
@@ -87,7 +88,7 @@ class ImplicitQuantileAgent(RainbowAgent):
 
     def _loss(self, roles: Roles, batch: Batch) -> tf.Tensor:
         next_states = batch["next_state"]
-        best = tf.argmax(self._values(self._outputs(roles.selector, next_states, self.noisy)), 1)
+        best = self._best_next(self._outputs(roles.selector, next_states, self.noisy), batch)
         after, _ = self._quantiles(
             roles.evaluator, next_states, self.num_tau_prime_samples, self.noisy
         )
@@ -104,6 +105,7 @@ class ImplicitQuantileAgent(RainbowAgent):
         if not networks.is_torso(self.network):
             return super()._exported_values(network, states)
         count = self.num_quantile_samples
-        zeros = ops.zeros_like(keras.layers.Flatten()(states)[:, :1], dtype="float32")  # [B, 1]
+        column = keras.layers.Flatten()(nest.flatten(states)[0])[:, :1]
+        zeros = ops.zeros_like(column, dtype="float32")  # [B, 1]
         fractions = zeros + (np.arange(count, dtype=np.float32) + 0.5) / count
         return self._values(network([states, fractions]))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-Batch = Mapping[str, tf.Tensor]
+from agents.holdings import Holdings, state_of
+from replay.util import nest
+
+Batch = Mapping[str, Any]  # Tensors, and for dict observations dicts of them.
 Groups = Mapping[str, Sequence[Any]]
 
 
@@ -22,7 +26,11 @@ class Roles(NamedTuple):
 
 
 class Learner:
-    """Trains one estimator, or one of two, on a loss that gives a value for each sample."""
+    """Trains one estimator, or one of two, on a loss that gives a value for each sample.
+
+    It also trains whatever that loss reaches among the layers and variables in an agent's
+    `attributes`. `generators` are those that the loss draws from.
+    """
 
     def __init__(
         self,
@@ -33,6 +41,8 @@ class Learner:
         double_dqn: bool,
         two_estimators: bool,
         jit_compile: bool,
+        generators: Sequence[keras.random.SeedGenerator] = (),
+        attributes: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(optimizer, keras.optimizers.Optimizer):
             raise ValueError(
@@ -51,47 +61,92 @@ class Learner:
         else:
             selector = self.online[0] if double_dqn else self.target[0]
             self.roles = [Roles(self.online[0], selector, self.target[0])]
+        self.scalars: dict[str, tf.Tensor] = {}  # What the loss logged in the last update.
+        self._logged: dict[str, tf.Tensor] = {}
+        self._generators = [generator.state for generator in generators]
         self._loss_fn = loss_fn
+        own = nest.flatten(self.variables())
+        self.held = Holdings(attributes or {}, own, self._another_optimizer)
         self._jit_compile = jit_compile
         # A compiled update for each estimator, and each set of names that a batch has had.
-        self._updates: dict[tuple[int, tuple[str, ...]], Callable[..., tf.Tensor]] = {}
+        self._updates: dict[tuple[int, tuple[Any, ...]], Callable[..., Any]] = {}
         self.sync_targets = tf.function(self._sync_targets, autograph=False)
         self._sync_targets()
 
     def update(self, batch: Batch, rng: np.random.Generator) -> tf.Tensor:
         """Takes one gradient step, and returns each sample's loss before any weighting: [B]."""
         estimator = int(rng.integers(2)) if len(self.online) == 2 else 0
-        key = estimator, tuple(batch)
+        parts: Mapping[Any, Any] = batch
+        if isinstance(batch.get("state"), dict):
+            parts = dict(nest.paths(batch))
+        key = estimator, tuple(parts)
         if key not in self._updates:
             self._updates[key] = compiled(functools.partial(self._update, *key), self._jit_compile)
-        return self._updates[key](*batch.values())
+        losses = self._updates[key](*parts.values())
+        if isinstance(losses, tuple):
+            losses, self.scalars = losses
+        return losses
+
+    def log_scalar(self, name: str, value: tf.Tensor) -> None:
+        """Makes the mean of `value` an output of the update that is being traced."""
+        if tf.executing_eagerly() and not tf.config.functions_run_eagerly():
+            raise RuntimeError("_log_scalar is for use within _loss.")
+        self._logged[name] = tf.reduce_mean(tf.cast(value, tf.float32))
 
     def variables(self) -> dict[str, list[Any]]:
-        """Returns all that an update changes, the states of the layers' generators included."""
+        """Returns all that an update changes, generators' states included, but for `held`."""
         everything = [v for network in self.online + self.target for v in network.variables]
         weights = {id(v) for network in self.online + self.target for v in network.weights}
         return {
             "online": [v for network in self.online for v in network.weights],
             "target": [v for network in self.target for v in network.weights],
-            "generators": [v for v in everything if id(v) not in weights],
-            # The learning rate is a setting: a resumed run takes it from its configuration.
-            "optimizer": [
-                v for each in self.optimizers for v in each.variables if v.name != "learning_rate"
-            ],
+            "generators": [v for v in everything if id(v) not in weights] + self._generators,
+            "optimizer": [v for each in self.optimizers for v in state_of(each)],
         }
 
-    def _update(self, estimator: int, names: tuple[str, ...], *tensors: tf.Tensor) -> tf.Tensor:
+    def _update(self, estimator: int, names: tuple[Any, ...], *tensors: tf.Tensor) -> Any:
         roles = self.roles[estimator]
-        batch = dict(zip(names, tensors, strict=True))
+        paths = [name if isinstance(name, tuple) else (name,) for name in names]
+        batch = nest.from_paths(zip(paths, tensors, strict=True))
+        self._logged = {}
         for name in batch.keys() & {"reward", "discount", "weights"}:
             if batch[name].shape.rank == 2 and batch[name].shape[1] == 1:
                 batch[name] = batch[name][:, 0]  # [B, 1] would broadcast against [B] to [B, B].
         with tf.GradientTape() as tape:
             losses = self._loss_fn(roles, batch)
             loss = tf.reduce_mean(losses * tf.cast(batch.get("weights", 1.0), losses.dtype))
-        weights = roles.online.trainable_variables
-        self.optimizers[estimator].apply(tape.gradient(loss, weights), weights)
-        return losses
+        self._descend(tape, loss, estimator)
+        return (losses, self._logged) if self._logged else losses  # One output is quicker.
+
+    def _descend(self, tape: tf.GradientTape, loss: tf.Tensor, estimator: int) -> None:
+        optimizer = self.optimizers[estimator]
+        weights = self.online[estimator].trainable_variables
+        held = self.held.trainable()
+        strangers = [
+            v for v in self.held.strangers(tape.watched_variables()) if v.dtype.is_floating
+        ]
+        gradients, of_held, lost = tape.gradient(loss, (weights, held, strangers))
+        for variable, gradient in zip(strangers, lost, strict=True):
+            if gradient is not None:
+                warnings.warn(
+                    f"The loss reaches {variable.name}, which is neither trained nor saved. Make "
+                    "its layer an attribute of the agent, or an item of a list or dict there.",
+                    stacklevel=2,
+                )
+        reached = {name: gradient for name, gradient in of_held.items() if gradient is not None}
+        if reached and optimizer.global_clipnorm:  # The norm is that of all gradients together.
+            together = [*gradients, *reached.values()]
+            clipped, _ = tf.clip_by_global_norm(together, optimizer.global_clipnorm)
+            gradients = clipped[: len(weights)]
+            reached = dict(zip(reached, clipped[len(weights) :], strict=True))
+        optimizer.apply(gradients, weights)
+        for name, gradient in reached.items():
+            self.held.optimizer_of(name, held[name]).apply([gradient], [held[name]])
+
+    def _another_optimizer(self) -> keras.optimizers.Optimizer:
+        optimizer = _copy(self.optimizers[0])
+        optimizer._learning_rate = self.optimizers[0]._learning_rate  # Assigning it reaches all.
+        return optimizer
 
     def _sync_targets(self) -> None:
         for online, target in zip(self.online, self.target, strict=True):
@@ -99,8 +154,8 @@ class Learner:
                 destination.assign(source)
 
 
-def compiled(function: Callable[..., tf.Tensor], jit_compile: bool) -> Callable[..., tf.Tensor]:
-    """Like `tf.function`, for a function from tensors to one tensor.
+def compiled(function: Callable[..., Any], jit_compile: bool) -> Callable[..., Any]:
+    """Like `tf.function`, for a function whose arguments are all tensors.
 
     Matching arguments to a trace's signature takes longer than a small network does, so traces
     are found by shape and dtype alone, and called below that layer.
@@ -108,7 +163,7 @@ def compiled(function: Callable[..., tf.Tensor], jit_compile: bool) -> Callable[
     traced = tf.function(function, jit_compile=jit_compile, autograph=False)
     traces: dict[Any, Any] = {}
 
-    def call(*values: Any) -> tf.Tensor:
+    def call(*values: Any) -> Any:
         tensors = [v if isinstance(v, tf.Tensor) else tf.convert_to_tensor(v) for v in values]
         key = tuple((tuple(tensor.shape), tensor.dtype) for tensor in tensors)
         if (trace := traces.get(key)) is None:

@@ -17,6 +17,18 @@ def take_actions(outputs: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(outputs * mask[:, :, None], axis=1)
 
 
+def only_legal(values: tf.Tensor, mask: tf.Tensor | None) -> tf.Tensor:
+    """Returns values [..., A] in which no maximum or softmax picks an action that `mask` forbids.
+
+    Without a mask, or where it allows nothing, as after a terminal, they stay as they are.
+    """
+    if mask is None:
+        return values
+    mask = tf.cast(mask, tf.bool)
+    # Finite, so that a probability of zero times it is zero.
+    return tf.where(mask | ~tf.reduce_any(mask, axis=-1, keepdims=True), values, -1e9)
+
+
 def bellman_targets(rewards: tf.Tensor, discounts: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
     """Returns reward + discount * value: [B], [B] and [B, N] give [B, N]."""
     return tf.stop_gradient(rewards[:, None] + discounts[:, None] * values)

@@ -4,8 +4,9 @@ Everything but `NoisyDense` is a stock Keras layer, so an exported network loads
 """
 
 import abc
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gin
@@ -13,7 +14,10 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from replay.util import checks
+from replay.util import checks, nest
+
+_NATURE_CONVOLUTIONS = (32, 8, 4, "same"), (64, 4, 2, "same"), (64, 3, 1, "same")
+_SMALLEST_IMAGE = 32  # `DictNetwork` takes anything narrower for a grid or a table.
 
 
 class Torso(abc.ABC):
@@ -24,7 +28,7 @@ class Torso(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, states: keras.KerasTensor) -> keras.KerasTensor:
-        """Maps states [B, *obs, K] to float32 features [B, F], with new Keras layers."""
+        """Maps states [B, *obs, K], or a dict of them, to float32 features [B, F] by new layers."""
 
     def initializer(self) -> keras.Initializer:
         """Returns the initializer for one more kernel."""
@@ -46,17 +50,8 @@ class NatureNetwork(Torso):
         self.hidden_size = hidden_size
 
     def encode(self, states: keras.KerasTensor) -> keras.KerasTensor:
-        x = layers.Rescaling(1 / 255)(_as_images(states, type(self).__name__))
-        for filters, size, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
-            x = layers.Conv2D(
-                filters,
-                size,
-                stride,
-                "same",
-                activation="relu",
-                kernel_initializer=self.initializer(),
-            )(x)
-        return layers.Flatten()(x)
+        images = layers.Rescaling(1 / 255)(_as_images(states, type(self).__name__))
+        return _convolved(self, images, _NATURE_CONVOLUTIONS)
 
 
 @gin.register
@@ -98,6 +93,7 @@ class DenseNetwork(Torso):
         self._scale = scale
 
     def encode(self, states: keras.KerasTensor) -> keras.KerasTensor:
+        _require_one_array(states, type(self).__name__)
         x = layers.Flatten()(ops.cast(states, "float32"))
         if self._scale is not None:
             observed = math.prod(states.shape[1:-1])
@@ -110,6 +106,60 @@ class DenseNetwork(Torso):
         for size in self._sizes:
             x = self.dense(size, "relu")(x)
         return x
+
+
+@gin.configurable
+class GridNetwork(Torso):
+    """One 3x3 convolution, for small grids such as MinAtar's. Values are not rescaled."""
+
+    def __init__(self, filters: int = 16, hidden_size: int = 128) -> None:
+        self._filters = checks.whole_number("filters", filters)
+        self.hidden_size = checks.whole_number("hidden_size", hidden_size)
+
+    def encode(self, states: keras.KerasTensor) -> keras.KerasTensor:
+        grids = ops.cast(_as_images(states, type(self).__name__, smallest=3), "float32")
+        return _convolved(self, grids, [(self._filters, 3, 1, "valid")])
+
+
+@gin.configurable
+class DictNetwork(Torso):
+    """For dict observations: convolutions for each image or grid, and a dense layer for the rest.
+
+    Each of those branches gives `hidden_size` features, so that an image drowns no vector.
+    """
+
+    def __init__(self, hidden_size: int = 256) -> None:
+        self.hidden_size = checks.whole_number("hidden_size", hidden_size)
+
+    def encode(self, states: Mapping[str, Any]) -> keras.KerasTensor:
+        if not isinstance(states, Mapping):
+            raise ValueError(
+                f"{type(self).__name__} needs dict observations, but they have shape "
+                f"{states.shape[1:-1]}. Set GymPreprocessing.keep_dicts = True."
+            )
+        branches = []
+        rest = []
+        for _, part in sorted(nest.paths(states), key=lambda pair: pair[0]):
+            if (features := self._convolve(part)) is not None:
+                branches.append(features)
+            else:
+                rest.append(layers.Flatten()(ops.cast(part, "float32")))
+        if rest:
+            branches.append(ops.concatenate(rest, axis=1))
+        return ops.concatenate([self.dense(self.hidden_size, "relu")(x) for x in branches], axis=1)
+
+    def _convolve(self, part: keras.KerasTensor) -> keras.KerasTensor | None:
+        """Returns the features of an image or a grid [B, *obs, K], and None for anything else."""
+        shape = part.shape[1:-1]
+        if len(shape) == 3 and shape[0] <= 4 and min(shape[1:]) >= _SMALLEST_IMAGE:
+            return self._convolve(ops.moveaxis(part, 1, 3))  # Its colours come first.
+        if len(shape) in (2, 3) and min(shape[:2]) >= _SMALLEST_IMAGE:
+            scale = 1 / 255 if part.dtype == "uint8" else 1
+            images = layers.Rescaling(scale)(_as_images(part, type(self).__name__))
+            return _convolved(self, images, _NATURE_CONVOLUTIONS)
+        if len(shape) == 3 and min(shape[:2]) >= 3:
+            return GridNetwork().encode(part)
+        return None
 
 
 class NoisyDense(keras.Layer):
@@ -142,6 +192,34 @@ class NoisyDense(keras.Layer):
 
     def compute_output_shape(self, input_shape: tuple[int, ...]) -> tuple[int, ...]:
         return (*input_shape[:-1], self.units)
+
+
+class RecordedTorso:
+    """Notes the features that a torso gives to a head, so that a loss can ask for them too."""
+
+    def __init__(self, torso: Torso, states: Any) -> None:
+        self.torso = torso
+        self.states = states
+        self._encode = torso.encode
+        vars(torso)["encode"] = self._encode_and_note  # It is the head that calls `encode`.
+
+    @functools.cached_property
+    def model(self) -> keras.Model:
+        """Maps states to features, through the network's own layers."""
+        return keras.Model(self.states, self._features)
+
+    def _encode_and_note(self, states: Any) -> keras.KerasTensor:
+        self._features = self._encode(states)
+        return self._features
+
+
+def inputs_like(states: Any) -> Any:
+    """Returns new Keras inputs for states like these: an array [B, *obs, K], or dicts of them."""
+    inputs = []
+    for path, part in nest.paths(states):
+        name = ".".join(path).replace("/", ".") or "states"  # Keras wants the key, but allows no /.
+        inputs.append((path, keras.Input(part.shape[1:], dtype=part.dtype.name, name=name)))
+    return nest.from_paths(inputs)
 
 
 def is_torso(network: object) -> bool:
@@ -180,8 +258,26 @@ def without_noise(network: keras.Model) -> keras.Model:
     return keras.models.clone_model(network, clone_function=replace)
 
 
+def _convolved(
+    torso: Torso, x: keras.KerasTensor, convolutions: Sequence[tuple[int, int, int, str]]
+) -> keras.KerasTensor:
+    """Applies ReLU convolutions, each given as (filters, size, stride, padding), and flattens."""
+    for each in convolutions:
+        x = layers.Conv2D(*each, activation="relu", kernel_initializer=torso.initializer())(x)
+    return layers.Flatten()(x)
+
+
+def _require_one_array(states: Any, user: str) -> None:
+    if isinstance(states, Mapping):
+        raise ValueError(
+            f"{user} takes one array, but observations are dicts of {', '.join(states)}. Set the "
+            "agent's network to @DictNetwork."
+        )
+
+
 def _as_images(states: keras.KerasTensor, user: str, smallest: int = 1) -> keras.KerasTensor:
     """Folds colour and stack into one axis: [B, H, W, ..., K] gives [B, H, W, C]."""
+    _require_one_array(states, user)
     shape = states.shape[1:-1]
     if len(shape) < 2 or min(shape[:2]) < smallest:
         raise ValueError(

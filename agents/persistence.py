@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import keras
 import numpy as np
+import tensorflow as tf
 
 from agents import learner
 from agents.runs import archive, layout
@@ -22,12 +22,13 @@ _log = logging.getLogger(__name__)
 class Persistent(Stepping):
     """The checkpointing half of `DQNAgent`, which sets the attributes below."""
 
+    tf_device: str
     training_steps: int
     allow_partial_reload: bool
     max_tf_checkpoints_to_keep: int
     _learner: learner.Learner
     _rng: np.random.Generator
-    _seeds: keras.random.SeedGenerator
+    _predict: Any
     _manages_files = True
     _write_archive: Callable[[Path, Any], None] = staticmethod(archive.write)
 
@@ -41,7 +42,11 @@ class Persistent(Stepping):
         directory = paths.local_path(checkpoint_dir, "checkpoint_dir")
         if not directory.is_dir():
             return None
-        saved = {name: [v.numpy() for v in group] for name, group in self._variables().items()}
+        saved: dict[str, Any] = {
+            name: [v.numpy() for v in group] for name, group in self._variables().items()
+        }
+        if held := self._learner.held.snapshot():
+            saved["held"] = held
         if not all(np.isfinite(weights).all() for weights in saved["online"]):
             raise FloatingPointError(
                 "Training has diverged: the weights are no longer finite, and were not saved. "
@@ -70,12 +75,16 @@ class Persistent(Stepping):
         try:
             saved = archive.read(directory / layout.weights_name(iteration_number))
             learner.check_shapes(self._variables(), saved)
+            with tf.device(self.tf_device):
+                held = self._learner.held.prepare(saved.get("held", {}))
             if self._manages_files:
                 self._load_replay(directory, iteration_number)
         except FileNotFoundError as error:
             _log.warning("%s", error)
             return False
         learner.restore(self._variables(), saved)
+        for variable, value in held:
+            variable.assign(value)
         rest = dict(bundle_dictionary or {})
         self._streams.restore(rest)
         for key, value in rest.items():
@@ -104,12 +113,16 @@ class Persistent(Stepping):
         return self._replay
 
     def _acting_weights(self) -> list[Any]:
-        return [weight for network in self._learner.online for weight in network.weights]
+        """Returns the online networks' weights, and the held ones that action values depend on."""
+        weights = [weight for network in self._learner.online for weight in network.weights]
+        if not self._learner.held.exist():
+            return weights
+        with tf.device(self.tf_device):
+            trace = self._predict.get_concrete_function(self._streams.frames.of([0]), False)
+        return weights + self._learner.held.among(trace.variables)
 
     def _variables(self) -> dict[str, list[Any]]:
-        variables = self._learner.variables()
-        variables["generators"].append(self._seeds.state)
-        return variables
+        return {**self._learner.variables(), "online": self._acting_weights()}
 
     def _load_replay(self, directory: Path, number: int) -> None:
         try:

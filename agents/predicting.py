@@ -19,8 +19,8 @@ class Predicting:
     stack_vectors = True
     reward_scaler = None
 
-    observation_shape: tuple[int, ...]
-    observation_dtype: np.dtype
+    observation_shape: Any
+    observation_dtype: Any
     stack_size: int
     tf_device: str
     _learner: Any
@@ -60,7 +60,10 @@ class Predicting:
             )
 
     def _as_states(self, x: ArrayLike) -> np.ndarray:
-        frames, shape = np.asarray(x), (self.stack_size, *self.observation_shape)
+        if isinstance(self.observation_shape, dict):
+            raise ValueError("The scorers' calls do not work with dict observations. Use q_values.")
+        frames = np.asarray(x)
+        shape = (self.stack_size, *self.observation_shape)
         if frames.ndim == 0 or math.prod(frames.shape[1:]) != math.prod(shape):
             raise ValueError(f"Observations must be [B, *{list(shape)}], got {list(frames.shape)}.")
         return np.moveaxis(frames.reshape(-1, *shape), 1, -1).astype(self.observation_dtype)

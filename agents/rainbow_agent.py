@@ -97,7 +97,7 @@ class RainbowAgent(DQNAgent):
         priority: Any = None,
         **row: Any,
     ) -> None:
-        step = last_observation, action, reward, is_terminal
+        step: tuple[Any, ...] = last_observation, action, reward, is_terminal
         if priority is None and self.replay_scheme == "uniform":
             priority = 1.0
         if self._adds_by_keyword:
@@ -106,6 +106,7 @@ class RainbowAgent(DQNAgent):
             )
         else:
             largest = compat.largest_priority(self._replay.memory)
+            step += tuple(row.pop("extras", ()))
             self._replay.add(*step, largest if priority is None else priority, **row)
 
     def _learn(self) -> tf.Tensor:
@@ -117,14 +118,19 @@ class RainbowAgent(DQNAgent):
         final = first if self._final_beta is None else self._final_beta
         progress = min(self.training_steps / self._beta_period, 1)
         self._replay.beta = first + (final - first) * progress
-        batch = self._replay.sample()
+        batch = self._sample_batch(self._replay)
+        if len(batch["keys"].shape) != 1:
+            raise ValueError(
+                "With priorities, _sample_batch must give one key for each sample. For "
+                "trajectories, set batch['keys'] to batch['keys'][:, burn_in]."
+            )
         sample_losses = self._update(batch)
         self._replay.update_priorities(batch["keys"], _priorities(sample_losses))
         return sample_losses
 
     def _learn_from_dopamines_buffer(self) -> tf.Tensor:
         """Its batches have no weights, and it takes priorities by slot."""
-        batch = self._replay.sample()
+        batch = self._sample_batch(self._replay)
         weights = compat.priority_weights(batch["sampling_probabilities"])
         sample_losses = self._update({**batch, "weights": weights})
         self._replay.tf_set_priority(batch["indices"], _priorities(sample_losses))

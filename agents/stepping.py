@@ -1,6 +1,7 @@
 """How an agent follows its environments: it stacks their frames, stores their steps, and trains."""
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,9 @@ from numpy.typing import ArrayLike
 from agents import compat
 from agents.episodes import NO_INFO, Step, storable
 from agents.frame_stack import FrameStack
+from agents.observations import MASK, Observations
+from replay.buffer.schema import ReplayElement, Spec
+from replay.buffer.spaces import specs_for
 from replay.util import checks, nest
 
 PROTOCOL = ("begin_episode", "step", "end_episode")
@@ -51,7 +55,9 @@ class Stepping:
     observation_shape: Any
     observation_dtype: Any
     stack_size: int
+    action_masks: bool
     eval_mode: bool
+    _form: Observations
     _replay: Any
 
     if TYPE_CHECKING:
@@ -134,9 +140,38 @@ class Stepping:
             cut = compat.accepted(self._replay.memory.add, **cut)
             self._store_step(stream, step, not cut, **cut)
         else:
-            final_observation = self._as_observation(step.observation)
+            final = self._form.as_stored(self._as_observation(step.observation), step.info)
             self._store_step(stream, step, False)
-            self._replay.end_episode(final_observation, **_naming(stream))
+            self._replay.end_episode(final, **_naming(stream))
+
+    # What a subclass stores with each step.
+
+    def _extra_spaces(self) -> Mapping[str, Any]:
+        """Returns a Gymnasium space, or an example, for each further value that a step stores."""
+        return {}
+
+    def _extra_values(self, state: Any, action: int, result: Step) -> Mapping[str, Any]:
+        """Returns those values for the step from `state`, [*obs, K], that brought `result`."""
+        return {}
+
+    @functools.cached_property
+    def _extra_elements(self) -> list[ReplayElement]:
+        elements = []
+        for name, space in self._extra_spaces().items():
+            if not isinstance(spec := specs_for(name, space), Spec):
+                raise ValueError(f"The extra {name!r} must be one array. Give each part a name.")
+            elements.append(ReplayElement(name, spec.shape, spec.dtype))
+        return elements
+
+    def _extras_of(self, stream: int, result: Step) -> list[Any]:
+        state = nest.map_leaves(lambda states: states[stream].copy(), self.state)
+        values = self._extra_values(state, self._streams.actions[stream], result)
+        names = [element.name for element in self._extra_elements]
+        if values.keys() != set(names):
+            raise ValueError(
+                f"_extra_values must return {names}, as _extra_spaces says, got {list(values)}."
+            )
+        return [values[name] for name in names]
 
     # What each stream is at.
 
@@ -173,15 +208,18 @@ class Stepping:
     # The parts of a step, which a subclass may replace.
 
     def _follow_step(self, stream: int, step: Step) -> None:
-        observation = step.observation
+        # Checks come first, so that a bad step changes nothing.
+        observation = step.observation if step.first else self._as_observation(step.observation)
+        info = step.info
+        if self.action_masks:  # The mask is copied: an environment may reuse its array.
+            info = {**info, MASK: self._form.legal_actions(observation, info)}
         if step.first:
             self._reset_state(**_naming(stream))
         else:
-            observation = self._as_observation(observation)  # A bad one must change nothing.
             self._last_observation = self._streams.observations[stream]
             if not self.eval_mode:
                 self._store_step(stream, step, False)
-        self._streams.infos[stream] = step.info
+        self._streams.infos[stream] = info
         self._record_observation(observation, **_naming(stream))
 
     def _reset_state(self, stream: int = 0) -> None:
@@ -195,14 +233,19 @@ class Stepping:
 
     def _store_step(self, stream: int, result: Step, is_terminal: bool, **row: Any) -> None:
         """Stores a stream's last observation and action, now that their `result` is known."""
-        observation, action = self._streams.observations[stream], self._streams.actions[stream]
+        streams = self._streams
+        observation = self._form.as_stored(streams.observations[stream], streams.infos[stream])
+        action = streams.actions[stream]
         row |= _naming(stream)
+        if self._extra_elements:
+            row["extras"] = self._extras_of(stream, result)
         self._store_transition(observation, action, result.reward, is_terminal, **row)
 
     def _store_transition(
         self, last_observation: Any, action: int, reward: float, is_terminal: bool, **row: Any
     ) -> None:
-        self._replay.add(last_observation, action, reward, is_terminal, **row)
+        extras = row.pop("extras", ())
+        self._replay.add(last_observation, action, reward, is_terminal, *extras, **row)
 
     def _select_action(self) -> int:
         return self._select_actions([0])[0]

@@ -169,6 +169,7 @@ PLACES = """
     replay.drivers replay.distributed
     replay.offline
     agents.checks agents.compat agents.console agents.devices agents.environments agents.exploration
+    agents.holdings agents.observations
     agents.learner agents.losses agents.networks agents.predicting agents.video
     agents.atari agents.config agents.episodes agents.frame_stack agents.optimizers
     agents.stepping agents.vector
@@ -176,7 +177,7 @@ PLACES = """
     agents.runs
     agents.configurable agents.frame_memory agents.persistence agents.reporting agents.study
     agents.dqn_agent agents.runner
-    agents.distributed agents.offline agents.rainbow_agent
+    agents.distributed agents.offline agents.rainbow_agent agents.munchausen_agent
     agents.quantile_agent agents.implicit_quantile_agent
     agents.factories
     agents.trained

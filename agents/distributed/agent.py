@@ -56,6 +56,7 @@ class ApexAgent(DQNAgent):
             super().close()
 
     def _build_replay_buffer(self, use_staging: bool) -> None:
+        self._require_plain_steps("Ape-X")
         self._replay_settings = self._replay_arguments(use_staging)
 
     def _train_step(self) -> None:

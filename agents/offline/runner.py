@@ -65,6 +65,8 @@ class OfflineRunner(Runner):
             create_environment_fn = functools.partial(SimpleNamespace, **spaces)
         super()._create_players(create_environment_fn, create_agent_fn, resources)
         agent = self._agent
+        if hasattr(agent, "_require_plain_steps"):
+            agent._require_plain_steps("Offline training")
         if (observed.shape, observed.dtype) != (agent.observation_shape, agent.observation_dtype):
             raise ValueError(
                 f"{self._data_dir} holds observations of {observed.dtype} {observed.shape}, but "

@@ -1,5 +1,6 @@
 """Writes every training step of a run into numbered shards."""
 
+from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ class ReplayLog:
         steps: int,
         clip_rewards: bool,
     ) -> None:
+        if isinstance(space, Mapping):
+            raise ValueError("log_shard_size does not work with dict observations.")
         self._directory = run / shards.LOGS
         self._clip_rewards = clip_rewards
         self._shape = tuple(getattr(agent, "observation_shape", space.shape))

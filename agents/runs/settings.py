@@ -7,14 +7,17 @@ from collections.abc import Callable, Collection
 # state or the stored steps would mean something else. Shapes are checked again as they load.
 FIXED = frozenset(
     {
+        "action_masks",
         "agent",
         "dueling",
         "environment",
         "environment_name",
+        "filters",
         "frame_skip",
         "game_name",
         "hidden_size",
         "hidden_sizes",
+        "keep_dicts",
         "network",
         "noisy",
         "num_atoms",

@@ -20,6 +20,7 @@ VARIANTS = {
     "two estimators": ("DQNAgent", {"two_estimators": True, "exploration_mode": "entropy"}),
     "full rainbow": ("RainbowAgent", {**FULL, "final_beta": 1.0, "beta_period": 50}),
     "quantile": ("QuantileAgent", {"num_atoms": 4, "two_estimators": True}),
+    "munchausen": ("MunchausenAgent", {"double_dqn": True, "noisy": True}),
     "iqn": ("ImplicitQuantileAgent", {**FULL, "update_priorities": True, "jit_compile": True}),
 }
 

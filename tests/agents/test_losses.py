@@ -72,6 +72,25 @@ def test_dqn_regresses_on_the_plain_or_the_double_target(double, discount, targe
     np.testing.assert_allclose(loss, [{3.5: 2.0, 2.5: 1.0, 1: 0.0}[target]])
 
 
+@pytest.mark.parametrize(
+    ("changes", "target"),
+    [
+        # The policy is (1/4, 3/4). The bonus is 0.5 * 2 log(1/4), and the soft value 2 log 4.
+        ({}, 1 - math.log(4) + 0.25 * 2 * math.log(4)),
+        ({"bonus_floor": -1}, 1 - 0.5 + 0.25 * 2 * math.log(4)),
+        ({"action_mask": [[1, 0]], "next_action_mask": [[0, 1]]}, 1 + 0.25 * 2 * math.log(3)),
+        ({"discount": [0], "next_action_mask": [[0, 0]]}, 1 - math.log(4)),
+    ],
+)
+def test_munchausen_adds_the_log_policy_to_a_soft_target(changes, target):
+    online, frozen = constant([[3], [0]]), constant([[0], [2 * math.log(3)]])
+    settings = {"temperature": 2, "bonus_scale": 0.5, "bonus_floor": changes.get("bonus_floor", -9)}
+    steps = batch(reward=1, discount=0.25) | {name: floats(v) for name, v in changes.items()}
+    with tiny.agent(agents.MunchausenAgent, **settings) as agent:
+        loss = agent._loss(Roles(online, frozen, frozen), steps)
+    np.testing.assert_allclose(loss, [3 - target - 0.5], rtol=1e-6)
+
+
 def test_rainbow_takes_the_cross_entropy_with_the_projected_best_distribution():
     # Action 1 is worth 1.3 against 0.7. Its atoms move to 0.5, 1, 1.5, which gives 0.1, 0.65, 0.25.
     frozen = constant(np.log([[0.5, 0.3, 0.2], [0.2, 0.3, 0.5]]).tolist())

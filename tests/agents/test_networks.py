@@ -65,3 +65,30 @@ def test_noise_is_fresh_in_training_absent_otherwise_and_learned():
     assert not np.allclose(noisy, mean)
     assert not np.allclose(noisy, layer(inputs, training=True))
     assert np.any(tape.gradient(noisy, layer.kernel_sigma))
+
+
+def test_the_grid_torso_is_one_convolution_on_unscaled_values():
+    model = encoder(agents.GridNetwork(), (10, 10, 4, 1), "bool")
+    grids = np.random.default_rng(0).random((2, 10, 10, 4, 1)) < 0.5
+    expected = tf.nn.relu(
+        tf.nn.conv2d(np.float32(grids[..., 0]), model.get_weights()[0], 1, "VALID")
+    )
+    np.testing.assert_allclose(model(grids), np.reshape(expected, (2, 8 * 8 * 16)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "first_kernel", "scales"),
+    [
+        ((84, 84), "uint8", (8, 8, 2, 32), [1 / 255]),
+        ((40, 32, 3), "float32", (8, 8, 6, 32), [1]),
+        ((3, 40, 32), "uint8", (8, 8, 6, 32), [1 / 255]),
+        ((7, 7, 3), "uint8", (3, 3, 6, 16), []),
+        ((5, 5), "int32", (50, 4), []),
+        ((), "float64", (2, 4), []),
+    ],
+)
+def test_the_dict_torso_convolves_images_and_grids_only(shape, dtype, first_kernel, scales):
+    states = {"part": keras.Input((*shape, 2), dtype=dtype, name="part")}
+    model = keras.Model(states, agents.DictNetwork(4).encode(states))
+    assert (model.output_shape, model.weights[0].shape) == ((None, 4), first_kernel)
+    assert [layer.scale for layer in model.layers if hasattr(layer, "scale")] == scales

@@ -1,0 +1,131 @@
+"""The form of an agent's observations, one array or dicts of them, and of their action masks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from replay.buffer.schema import specs_of
+from replay.util import nest
+
+MASK = "action_mask"  # Its name in an `info`, in an observation and in a batch.
+_SEEN = "seen"
+
+
+class Observations:
+    """Knows observations as an environment gives them, as the buffer holds them, and as states.
+
+    If actions are `masked`, the buffer holds the mask as a part of the observation, so
+    that a batch has the mask of `next_state` after any window.
+    """
+
+    def __init__(
+        self, shape: Any, dtype: Any, stack_size: int, num_actions: int, masked: bool
+    ) -> None:
+        self.are_dicts = isinstance(shape, Mapping)
+        specs = specs_of(shape, dtype)
+        self.shape = nest.map_leaves(lambda spec: tuple(spec.shape), specs)
+        self.dtype = nest.map_leaves(lambda s: np.dtype(s.dtype), specs)
+        self._shapes = dict(nest.paths(self.shape))
+        self._stack_size = stack_size
+        self._actions = np.arange(num_actions)
+        self._masked = masked
+
+    def copy_of(self, observation: Any) -> Any:
+        """Returns an observation in its shape. An environment may reuse its own arrays."""
+        if not self.are_dicts:
+            return np.asarray(observation).reshape(self.shape).copy()
+        parts = nest.flatten_like(self.dtype, observation, ("observation",))
+        pairs = zip(parts, self._shapes.values(), strict=True)
+        return nest.pack(self.dtype, (np.asarray(p).reshape(shape).copy() for p, shape in pairs))
+
+    def stack_of(self, observation: Any) -> Any:
+        """Returns one state [1, *obs, K] in which every frame is this observation."""
+        return nest.map_leaves(
+            lambda part: np.stack([part] * self._stack_size, -1)[None], observation
+        )
+
+    def parts_of(self, states: Any) -> list[Any]:
+        """Returns the arrays of some states, in the order of `shape`."""
+        return nest.flatten_like(self.dtype, states, ("states",)) if self.are_dicts else [states]
+
+    def as_states(self, states: Any) -> Any:
+        """Returns states [B, *obs, K] as arrays of their dtypes, a dict's in the agent's order."""
+        arrays = map(np.asarray, self.parts_of(states), nest.flatten(self.dtype))
+        return nest.pack(self.dtype, arrays)
+
+    # Masks.
+
+    def mask_of(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
+        """Returns which actions are legal, [A], as the observation or else its `info` says."""
+        source = observation if self.are_dicts and MASK in observation else info
+        if MASK not in source:
+            raise ValueError(
+                f"action_masks is set, but neither info nor the observation has an {MASK!r}. "
+                "A dict observation keeps its own only with GymPreprocessing.keep_dicts = True."
+            )
+        mask = np.asarray(source[MASK])
+        if mask.shape != self._actions.shape or not ((mask == 0) | (mask == 1)).all():
+            raise ValueError(
+                f"{MASK} needs a 0 or a 1 for each of {len(self._actions)} actions, got {mask!r}."
+            )
+        return mask.astype(np.bool_)
+
+    def legal_actions(self, observation: Any, info: Mapping[str, Any]) -> np.ndarray:
+        """Like `mask_of`, where an action must follow."""
+        mask = self.mask_of(observation, info)
+        if not mask.any():
+            raise ValueError(f"{MASK} allows no action, although the episode has not ended.")
+        return mask
+
+    def choices(self, states: Any, infos: Sequence[Mapping[str, Any]]) -> list[np.ndarray]:
+        """Returns the numbers of the actions that are legal in each of some states."""
+        count = len(self.parts_of(states)[0])
+        if not self._masked:
+            return [self._actions] * count
+        if self.are_dicts and MASK in states:
+            infos = [{MASK: stack[..., -1]} for stack in states[MASK]]
+        elif len(infos) != count:
+            raise ValueError(f"action_masks is set, so each of the {count} states needs an info.")
+        return [np.flatnonzero(self.legal_actions({}, info)) for info in infos]
+
+    # The buffer.
+
+    def buffer_settings(self) -> dict[str, Any]:
+        """Returns the arguments that tell a buffer of these observations."""
+        if not self._masked:
+            shaped = {"observation_shape": self.shape, "observation_dtype": self.dtype}
+            return {**shaped, "stack_size": self._stack_size}
+        return {
+            "observation_shape": {_SEEN: self.shape, MASK: self._actions.shape},
+            "observation_dtype": {_SEEN: self.dtype, MASK: np.bool_},
+            "stack_size": {_SEEN: self._stack_size},
+        }
+
+    def as_stored(self, observation: Any, info: Mapping[str, Any]) -> Any:
+        """Returns what the buffer holds for an observation."""
+        if not self._masked:
+            return observation
+        return {_SEEN: observation, MASK: self.mask_of(observation, info)}
+
+    def unpack(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns a buffer's batch as a loss gets it: states [..., *obs, K], and their masks."""
+        if not self._masked and not self.are_dicts:
+            return batch
+        batch = dict(batch)
+        for name, mask in ("state", MASK), ("next_state", f"next_{MASK}"):
+            if name not in batch:  # Trajectories have no next states.
+                continue
+            if isinstance(batch[name], Mapping) and batch[name].keys() == {_SEEN, MASK}:
+                batch[mask] = batch[name][MASK]
+                batch[name] = batch[name][_SEEN]
+            batch[name] = self._with_stack_axis(batch[name], len(np.shape(batch["action"])))
+        if self._masked and "next_state" in batch and f"next_{MASK}" not in batch:
+            raise ValueError(f"action_masks is set, so a batch needs a next_{MASK}, [B, A].")
+        return batch
+
+    def _with_stack_axis(self, states: Any, leading: int) -> Any:
+        """A buffer gives the parts of a dict no axis for a stack of one."""
+        parts = zip(self.parts_of(states), self._shapes.values(), strict=True)
+        stacks = (p[..., None] if len(np.shape(p)) == leading + len(s) else p for p, s in parts)
+        return nest.pack(self.dtype, stacks)

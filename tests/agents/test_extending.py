@@ -1,0 +1,217 @@
+"""An agent of one's own holds layers, reaches features, logs, stores extras and picks batches."""
+
+import ast
+import re
+
+import gin
+import gymnasium
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import agents
+from agents.runs import archive
+from examples import auxiliary_loss
+from tests.agents import tiny
+from tests.agents.test_agents import EAGER, play
+from tests.helpers import ROOT
+
+
+class Block(keras.Layer):
+    """It has no `build`, so its sublayers get their variables only when it is called."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts = [keras.layers.Dense(3), keras.layers.Dropout(0.5)]
+        self.norm = keras.layers.BatchNormalization()
+
+    def call(self, x, training=False):
+        return self.norm(self.parts[1](self.parts[0](x), training=training), training=training)
+
+
+class Holding(agents.DQNAgent):
+    def __init__(self, num_actions, **options):
+        self.before = keras.layers.Dense(1)
+        self.scale = keras.Variable(1.0)
+        super().__init__(num_actions, **options)
+        self.after = {"heads": [Block(), keras.Sequential([keras.layers.Dense(2)])]}
+        self.offset = tf.Variable(1.0)
+        self.unreached = tf.Variable(1.0)
+        self.updates = tf.Variable(0)
+        self.noise = keras.random.SeedGenerator()
+        self.only_acts = keras.layers.Dense(1)
+
+    def _extra_spaces(self):
+        return {"novelty": 0.0}
+
+    def _extra_values(self, state, action, result):
+        return {"novelty": self.only_acts(state[None, :, -1])[0, 0]}
+
+    def _loss(self, roles, batch):
+        self.updates.assign_add(1)
+        features = self._torso_features(roles.online, batch["state"])
+        block, head = self.after["heads"]
+        guess = self.before(features) + head(block(features, training=True))
+        guess = self.scale * tf.reduce_sum(guess, 1) + self.offset
+        target = tf.cast(batch["novelty"], "float32") + keras.random.normal((), seed=self.noise)
+        self._log_scalar("guess", guess)
+        return super()._loss(roles, batch) + (guess - target) ** 2
+
+
+def held(agent):
+    return {name: each.numpy() for name, each in agent._learner.held.variables().items()}
+
+
+@pytest.mark.parametrize("options", [{"jit_compile": True}, {"two_estimators": True}], ids=str)
+def test_held_layers_are_trained_and_resume_exactly(options, tmp_path):
+    with (
+        tiny.agent(Holding, **EAGER, **options) as unbroken,
+        tiny.agent(Holding, **EAGER, **options, seed=1) as resumed,
+    ):
+        play(unbroken, 22)
+        before = held(unbroken)
+        assert resumed.unbundle(tmp_path, 0, unbroken.bundle_and_checkpoint(tmp_path, 0))
+        assert play(resumed, 12, first=22) == play(unbroken, 12, first=22)
+        np.testing.assert_equal(resumed.get_weights(), unbroken.get_weights())
+        np.testing.assert_equal(held(resumed), held(unbroken))
+        still = {name for name, now in held(resumed).items() if np.array_equal(now, before[name])}
+        assert still == {"unreached:0", "only_acts:0", "only_acts:1"}
+        assert int(resumed.updates) == 29
+
+
+class Scaled(agents.DQNAgent):
+    """Its action values depend on one of its variables, and only its loss on the other."""
+
+    def __init__(self, num_actions, **options):
+        super().__init__(num_actions, **options)
+        self.scale = keras.Variable(2.0)
+        self.pulled = keras.Variable(0.0)
+
+    def _values(self, outputs):
+        return super()._values(outputs) * self.scale
+
+    def _loss(self, roles, batch):
+        return super()._loss(roles, batch) + 300 * self.scale + 400 * self.pulled
+
+
+def test_the_weights_include_the_held_variables_that_action_values_depend_on():
+    with tiny.agent(Scaled) as trained, tiny.agent(Scaled, seed=1) as other:
+        trained.scale.assign(5)
+        trained.pulled.assign(5)
+        other.set_weights(trained.get_weights())
+        assert (float(other.scale), float(other.pulled)) == (5, 0)
+
+
+def test_held_variables_share_the_learning_rate_and_the_gradients_norm():
+    with tiny.agent(Scaled, optimizer=keras.optimizers.SGD(1.0, global_clipnorm=5)) as agent:
+        agent.learn_from(tiny.batch())
+        agent.optimizer.learning_rate = 0.1
+        agent.learn_from(tiny.batch())
+        assert [float(agent.scale), float(agent.pulled)] == pytest.approx([-1.3, -4.4], abs=0.01)
+
+
+def test_a_checkpoint_with_other_holdings_is_refused_or_reported(tmp_path, caplog):
+    with tiny.agent(Scaled) as holding, tiny.agent() as plain, tiny.agent() as extended:
+        holding.scale = 2.0
+        with pytest.raises(ValueError, match="pulled:0 has shape"):
+            plain.unbundle(tmp_path, 0, holding.bundle_and_checkpoint(tmp_path, 0))
+        bundle = plain.bundle_and_checkpoint(tmp_path, 1)
+        assert "held" not in archive.read(tmp_path / "tf_ckpt-1.npz")
+        extended.new = tf.Variable(1.0)
+        assert extended.unbundle(tmp_path, 1, bundle)
+    assert caplog.messages == ["The checkpoint lacks new:0, whose values stay."]
+
+
+def test_a_variable_that_the_agent_does_not_hold_gets_a_warning():
+    outside = tf.Variable(1.0, name="outside")
+
+    class Reaching(agents.DQNAgent):
+        def _loss(self, roles, batch):
+            return super()._loss(roles, batch) * outside
+
+    with tiny.agent(Reaching) as agent, pytest.warns(match="outside:0, which is neither trained"):
+        agent.learn_from(tiny.batch())
+
+
+@pytest.mark.parametrize("base", [agents.DQNAgent, agents.ImplicitQuantileAgent])
+def test_a_loss_on_the_features_trains_the_torso_alone(base):
+    class Shrinking(base):
+        def _loss(self, roles, batch):
+            self._log_scalar(
+                "size", tf.shape(self._torso_features(roles.online, batch["state"]))[1]
+            )
+            return tf.reduce_sum(self._torso_features(roles.online, batch["state"]), 1)
+
+    gin.bind_parameter("DictNetwork.hidden_size", 6)
+    form = {"observation_shape": {"a": (1,)}, "network": agents.DictNetwork}
+    states = {"a": tiny.batch()["state"]}
+    with tiny.agent(Shrinking, **form) as agent, pytest.warns(match="Gradients do not exist"):
+        before = agent.get_weights()
+        agent.learn_from(tiny.batch(state=states, next_state=states))
+        changed = [not np.array_equal(*p) for p in zip(before, agent.get_weights(), strict=True)]
+    assert (sum(changed), agent.logged_scalars) == (2, {"size": 6})
+
+
+class Sequential(agents.RainbowAgent):
+    def _extra_spaces(self):
+        return {"lives": gymnasium.spaces.Discrete(9), "move": np.zeros(1, np.float32)}
+
+    def _extra_values(self, state, action, result):
+        return {"move": result.observation - state[..., -1], "lives": result.info["lives"]}
+
+    def _sample_batch(self, replay):
+        batch = replay.sample_trajectories(3, length=2, full=True)
+        return {**batch, "keys": batch["keys"][:, 0]}
+
+    def _loss(self, roles, batch):
+        self._log_scalar(
+            "lives", batch["lives"][:, 0] - tf.cast(batch["state"][:, 0, 0, 0], "int64")
+        )
+        self._log_scalar("move", batch["move"][:, 0])
+        return self._values(self._outputs(roles.online, batch["state"][:, 1], True))[:, 0] ** 2
+
+
+def test_an_agent_stores_its_extras_and_gets_its_kind_of_batch():
+    with tiny.agent(Sequential, **EAGER) as agent:
+        agent.begin_episode([0])
+        for step in range(1, 8):
+            agent.step(0, [step], {"lives": step + 1})
+        assert agent.logged_scalars == {"lives": 2, "move": 1}
+        agent._extra_values = lambda *arguments: {"live": 1}
+        with pytest.raises(ValueError, match=r"must return \['lives', 'move'\].*got \['live'\]"):
+            agent.step(0, [0])
+        agent._sample_batch = lambda replay: replay.sample_trajectories(3, length=2)
+        with pytest.raises(ValueError, match="one key for each"):
+            agent._learn()
+
+
+def test_the_auxiliary_example_logs_its_error_and_resumes_on_two_environments(tmp_path):
+    def train(name, iterations):
+        gin.clear_config()
+        bindings = [tiny.RUN, "create_agent.agent_name = @PredictingAgent", "Runner.num_envs = 2"]
+        bindings += ["DQNAgent.summary_writing_frequency = 10", "DQNAgent.jit_compile = False"]
+        auxiliary_loss.main(tmp_path / name, [*bindings, f"Runner.num_iterations = {iterations}"])
+
+    for name, iterations in ("unbroken", 2), ("resumed", 1), ("resumed", 2):
+        train(name, iterations)
+    tiny.assert_same_outcome(tmp_path / "resumed", tmp_path / "unbroken")
+    assert len(tiny.outcome(tmp_path / "resumed")["variables"]["held"]["optimizers"]) == 4
+    events = EventAccumulator(str(tmp_path / "unbroken"), {"tensors": 0}).Reload()
+    errors = [tf.make_ndarray(each.tensor_proto) for each in events.Tensors("Auxiliary/Error")]
+    assert len(errors) > 5
+    assert errors[-1] < errors[0]
+
+
+@pytest.mark.parametrize("path", ["agents/munchausen_agent.py", "examples/auxiliary_loss.py"])
+def test_the_model_agents_use_only_documented_names(path):
+    nodes = list(ast.walk(ast.parse((ROOT / path).read_text(encoding="utf-8"))))
+    ours = "self", "roles", "losses", "agents", "result", "checks"
+    attributes = [n for n in nodes if isinstance(n, ast.Attribute) and ast.unparse(n.value) in ours]
+    methods = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own = {n.attr for n in attributes if isinstance(n.ctx, ast.Store)} | methods
+    used = {node.attr for node in attributes} - own | methods & set(dir(agents.DQNAgent))
+    pages = [ROOT / "docs" / name for name in ("agents.md", "extending.md", "training.md")]
+    words = re.findall(r"\w+", " ".join(page.read_text(encoding="utf-8") for page in pages))
+    assert used - set(words) == set()
