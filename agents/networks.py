@@ -79,6 +79,30 @@ class DataEfficientNetwork(Torso):
 
 
 @gin.configurable
+class MotionNetwork(Torso):
+    """Three small convolutions that see what moved, for grey images up to 255 of about 42x42."""
+
+    def __init__(self, hidden_size: int = 128) -> None:
+        self.hidden_size = checks.whole_number("hidden_size", hidden_size)
+
+    def encode(self, states: keras.KerasTensor) -> keras.KerasTensor:
+        # A ball is a faint dot on a bright background, and a network is slow to find it by
+        # itself. So it gets the changes between frames, and the newest frame without its mean.
+        frames = layers.Rescaling(1 / 32)(_as_images(states, type(self).__name__, smallest=18))
+        if frames.shape[-1] != states.shape[-1] or frames.shape[-1] < 2:
+            raise ValueError(
+                f"{type(self).__name__} needs stacks of two or more grey frames, but states have "
+                f"shape {states.shape[1:]}."
+            )
+        newest = frames[:, :, :, -1:]
+        scene = (newest - ops.mean(newest, axis=(1, 2), keepdims=True)) / 2
+        x = ops.concatenate([frames[:, :, :, 1:] - frames[:, :, :, :-1], scene], axis=-1)
+        for filters, size in (16, 4), (32, 4), (32, 3):
+            x = layers.Conv2D(filters, size, 2, activation="relu")(x)
+        return layers.Flatten()(x)
+
+
+@gin.configurable
 class DenseNetwork(Torso):
     """ReLU layers of `hidden_sizes`. Each observed value is first divided by its `scale`."""
 

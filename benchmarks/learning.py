@@ -1,6 +1,6 @@
 """Checks that the shipped configurations learn, by running the `replay` command as a user would.
 
-    python -m benchmarks.learning                 # all but atari100k
+    python -m benchmarks.learning                 # all but pong and atari100k
     python -m benchmarks.learning dqn stack       # some
     python -m benchmarks.learning atari100k
 
@@ -8,6 +8,7 @@ Runs go under --out, and resume if they are already there. The exit status is 1 
 """
 
 import argparse
+import contextlib
 import functools
 import json
 import math
@@ -27,10 +28,13 @@ Check = Callable[[Path, Sequence[int]], Iterator[bool]]
 _REPLAY = [sys.executable, "-c", "import sys, agents.cli; sys.exit(agents.cli.main())"]
 
 
-def replay(*arguments: object) -> str:
-    """Runs the command, with no network if the system allows, and returns what it printed."""
+def replay(*arguments: object, timeout: float | None = None) -> str:
+    """Runs the command, with no network if the system allows, and returns what it printed.
+
+    After `timeout` seconds it gets a SIGKILL.
+    """
     command = [*loopback.prefix(), *_REPLAY, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     if result.returncode:
         raise SystemExit(result.stderr)
     return result.stdout
@@ -70,13 +74,14 @@ def stack(out: Path, seeds: Sequence[int]) -> Iterator[bool]:
 
 
 def pong(out: Path, seeds: Sequence[int]) -> Iterator[bool]:
-    """Trains 5,000 steps past a short warm-up, stops, and resumes for another iteration."""
-    short = "DQNAgent.min_replay_history=500", "Runner.evaluation_steps=1"
+    """The run is killed three times on its way, and its last 10 games must average +15."""
     for seed in seeds:
-        for iterations, steps in (1, 5500), (2, 500):
-            length = f"Runner.num_iterations={iterations}", f"Runner.training_steps={steps}"
-            rows = train("dqn_atari", out / f"pong_{seed}", seed, *short, *length)
-        yield [row["iteration"] for row in rows] == [0, 1] and rows[0]["training_steps"] >= 5500
+        run = out / f"pong_fast_{seed}"
+        arguments = "train", "pong_fast", f"--base_dir={run}", f"--gin_bindings=Runner.seed={seed}"
+        for seconds in 100, 200, 300:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                replay(*arguments, timeout=seconds)
+        yield evaluations(train("pong_fast", run, seed))[-1] >= 15
 
 
 def atari100k(out: Path, seeds: Sequence[int]) -> Iterator[bool]:
@@ -120,7 +125,7 @@ def main() -> int:
     if unknown := set(arguments.checks) - CHECKS.keys():
         parser.error(f"unknown checks: {', '.join(sorted(unknown))}")
     failed = False
-    for name in arguments.checks or list(CHECKS)[:-1]:
+    for name in arguments.checks or list(CHECKS)[:-2]:
         check, count = CHECKS[name]
         passes = list(check(arguments.out, arguments.seeds or range(count)))
         print(f"{name}: {sum(passes)} of {len(passes)} pass", flush=True)
