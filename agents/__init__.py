@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         DenseNetwork,
         DictNetwork,
         GridNetwork,
+        MotionNetwork,
         NatureNetwork,
         Torso,
     )
@@ -37,6 +38,7 @@ __all__ = [
     "GridNetwork",
     "GymPreprocessing",
     "ImplicitQuantileAgent",
+    "MotionNetwork",
     "MunchausenAgent",
     "NatureNetwork",
     "QuantileAgent",

@@ -97,9 +97,7 @@ class MotionNetwork(Torso):
         newest = frames[:, :, :, -1:]
         scene = (newest - ops.mean(newest, axis=(1, 2), keepdims=True)) / 2
         x = ops.concatenate([frames[:, :, :, 1:] - frames[:, :, :, :-1], scene], axis=-1)
-        for filters, size in (16, 4), (32, 4), (32, 3):
-            x = layers.Conv2D(filters, size, 2, activation="relu")(x)
-        return layers.Flatten()(x)
+        return _convolved(self, x, [(16, 4, 2, "valid"), (32, 4, 2, "valid"), (32, 3, 2, "valid")])
 
 
 @gin.configurable

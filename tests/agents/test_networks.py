@@ -29,6 +29,24 @@ def test_the_data_efficient_torso_is_two_convolutions_of_stride_five():
     np.testing.assert_allclose(model(states), expected.reshape(2, 576), atol=1e-5)
 
 
+def test_the_motion_torso_sees_a_moving_dot_but_not_the_brightness_and_can_be_saved(tmp_path):
+    model = encoder(agents.MotionNetwork(), (18, 18, 1, 4))
+    states = np.full((3, 18, 18, 1, 4), 64, np.uint8)
+    states[1:, 9, range(4), 0, range(4)] = 128
+    states[2] += 32
+    still, moving, brighter = features = np.asarray(model(states))
+    assert not still.any() and moving.any()
+    np.testing.assert_allclose(brighter, moving, atol=1e-5)
+    model.save(tmp_path / "torso.keras")
+    np.testing.assert_allclose(keras.saving.load_model(tmp_path / "torso.keras")(states), features)
+
+
+@pytest.mark.parametrize("shape", [(42, 42, 1), (42, 42, 3, 4)])
+def test_the_motion_torso_refuses_single_frames_and_colours(shape):
+    with pytest.raises(ValueError, match="two or more grey frames"):
+        encoder(agents.MotionNetwork(), shape)
+
+
 def test_a_scale_applies_to_every_frame_of_a_stack():
     model = encoder(agents.DenseNetwork((4,), scale=(2, 10)), (2, 3), "float64")
     np.testing.assert_allclose(model(np.full((1, 2, 3), 10.0)), [[5, 5, 5, 1, 1, 1]])
