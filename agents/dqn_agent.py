@@ -104,6 +104,8 @@ class DQNAgent(Configurable, Persistent, Predicting):
         self.num_actions = int(checks.plain(num_actions))
         self.stack_size = checks.whole_number("stack_size", self._setting("stack_size", stack_size))
         self.action_masks = self._setting("action_masks", action_masks)
+        if not isinstance(observation_shape, Mapping):
+            observation_shape = tuple(observation_shape)
         self._form = Observations(
             self._setting("observation_shape", observation_shape),
             nest.map_leaves(_numpy_dtype, self._setting("observation_dtype", observation_dtype)),

@@ -81,7 +81,11 @@ class Holdings:
                 name: [each.numpy() for each in state_of(optimizer)]
                 for name, optimizer in self._optimizers.items()
             },
-            "builds": {path: layer.get_build_config() for path, layer in self._layers()},
+            "builds": {
+                path: tf.nest.map_structure(_plain_shape, layer.get_build_config())
+                for path, layer in self._layers()
+                if not self._taken.issuperset(map(identity, layer.variables))
+            },
         }
 
     def prepare(self, saved: Mapping[str, Any]) -> list[tuple[Any, np.ndarray]]:
@@ -135,6 +139,10 @@ def identity(variable: Any) -> int:
 def state_of(optimizer: keras.Optimizer) -> list[Any]:
     """The learning rate is left out: it is a setting, which a resumed run may change."""
     return [variable for variable in optimizer.variables if variable.name != "learning_rate"]
+
+
+def _plain_shape(value: Any) -> Any:
+    return tuple(value) if isinstance(value, tf.TensorShape) else value
 
 
 def _found_in(path: str, value: Any, within: tuple[int, ...]) -> Iterator[tuple[str, Any]]:

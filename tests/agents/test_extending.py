@@ -34,6 +34,7 @@ class Block(keras.Layer):
 class Holding(agents.DQNAgent):
     def __init__(self, num_actions, **options):
         self.before = keras.layers.Dense(1)
+        self.before.build(tf.TensorShape([None, 1]))
         self.scale = keras.Variable(1.0)
         super().__init__(num_actions, **options)
         self.after = {"heads": [Block(), keras.Sequential([keras.layers.Dense(2)])]}
