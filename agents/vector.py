@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import multiprocessing.util
 import pickle
 import signal
 import traceback
@@ -89,6 +90,8 @@ class _Worker:
         self.streams = streams
         self._pipe, theirs = multiprocessing.Pipe()
         forks.on_fork(self.hang_up)  # A child that kept our end open would hide our death.
+        # At exit Python waits for its children, so this must come first if nobody has closed us.
+        multiprocessing.util.Finalize(self, self._pipe.close, exitpriority=0)
         # A fork has gin's bindings and the caller's own classes, and imports nothing again.
         context = multiprocessing.get_context("fork")
         self._process = context.Process(target=_serve, args=(theirs, create, streams))

@@ -23,7 +23,7 @@ NAMES = (
         "startup",
     ),
     *("soak", "keyed", "drivers", "offline", "distributed", "writers", "reading", "camera"),
-    *("sb3", "sb3_learning", "kills"),
+    *("sb3", "sb3_learning", "kills", "checkpointing"),
 )
 DOCS = Path(__file__).parent.parent / "docs"
 

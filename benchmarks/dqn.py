@@ -5,7 +5,6 @@ lives in a process of its own, since their thread pools would compete, and they 
 """
 
 import collections
-import contextlib
 import functools
 import multiprocessing
 import os
@@ -142,15 +141,13 @@ def _round(steps: int) -> tuple[float, dict[str, float]]:
     return once(lambda: _advance(steps)) / steps, dict(_spent)
 
 
-def measure(task: Task) -> tuple[Timing, Timing, dict[str, float]]:
+def measure(
+    task: Task, pools: list[ProcessPoolExecutor]
+) -> tuple[Timing, Timing, dict[str, float]]:
     """Our seconds per step, theirs, and ours by part."""
-    with contextlib.ExitStack() as stack:
-        context = multiprocessing.get_context("spawn")
-        pools = [
-            stack.enter_context(ProcessPoolExecutor(1, context, _set_up, (build, task)))
-            for build in (ours, theirs)
-        ]
-        rounds = [[p.submit(_round, task.steps).result() for p in pools] for _ in range(ROUNDS)]
+    for ready in [p.submit(_set_up, b, task) for p, b in zip(pools, (ours, theirs), strict=True)]:
+        ready.result()
+    rounds = [[p.submit(_round, task.steps).result() for p in pools] for _ in range(ROUNDS)]
     mine, peer = (summary([time for time, _ in turns]) for turns in zip(*rounds, strict=True))
     return mine, peer, {part: rounds[-1][0][1][part] / ROUNDS / task.steps for part in PARTS}
 
@@ -161,8 +158,10 @@ def _rate(timing: Timing) -> str:
 
 def main() -> None:
     rates, profiles = [], []
-    for task in TASKS:
-        mine, peer, parts = measure(task)
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context) as first, ProcessPoolExecutor(1, context) as second:
+        results = [measure(task, [first, second]) for task in TASKS]
+    for task, (mine, peer, parts) in zip(TASKS, results, strict=True):
         rates.append([task.name, task.num_envs, _rate(mine), _rate(peer), ratio(peer, mine)])
         share = f"{parts['wait for replay'] / parts['update']:.1%}"
         times = (f"{parts[part] * 1e6:,.0f}" for part in PARTS)

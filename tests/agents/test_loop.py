@@ -14,6 +14,7 @@ from agents.frame_stack import FrameStack
 from agents.runs.directory import RunDirectory
 from replay import offline
 from tests.agents import tiny
+from tests.helpers import run_python
 from tests.offline.samples import steps
 
 FOUR = "Runner.num_envs = 4"
@@ -165,6 +166,15 @@ def test_an_error_in_a_worker_is_raised_here(method, tmp_path):
     with pytest.raises(KeyError, match="no such level") as caught:
         runner(tmp_path, FOUR, "Runner.env_processes = 2", environment=broken).run_experiment()
     assert "in fail" in "".join(caught.value.__notes__)
+
+
+@needs_fork
+def test_workers_that_nobody_closes_do_not_hold_up_the_exit():
+    run_python("""
+        import gymnasium
+        from agents.vector import InWorkers
+        workers = InWorkers(lambda: gymnasium.make("CartPole-v1"), 2, 2)
+    """)
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,17 @@ def test_a_run_resumes_outlives_a_collector_and_a_shard_and_stops_at_a_signal(tm
     assert loaded.agent.begin_episode(loaded.environment.reset()) in (0, 1)
 
 
+def test_a_collector_plays_several_environments_into_a_stream_each(tmp_path):
+    bindings = "Runner.num_envs = 2", "ApexRunner.num_collectors = 1", "Runner.num_iterations = 1"
+    run = runner(tmp_path, *bindings, "Runner.checkpoint_seconds = 0.01")
+    streams, writer = [], run._memory.writer
+    run._memory.writer = lambda stream, *a, **k: streams.append(stream) or writer(stream, *a, **k)
+    run.run_experiment()
+    assert streams == [0, 1]
+    assert run._agent.training_steps > 0
+    assert tiny.metrics(tmp_path)[0]["training_steps"] >= 200
+
+
 def test_a_collector_plays_with_its_epsilon_and_with_the_weights_that_it_pulls(ray):
     agents.load_gin_configs(["apex_cartpole"], [SMALL])
     agent = agents.create_agent(agents.create_gym_environment())
@@ -187,8 +198,9 @@ def test_a_collector_that_keeps_failing_stops_the_run_with_its_reason(monkeypatc
     monkeypatch.setattr("agents.distributed.crew.Collector", Failing)
     memory = SimpleNamespace(writer=lambda *_, **__: None)
     agent = SimpleNamespace(training_steps=0, get_weights=list)
+    job = SimpleNamespace(block_size=1, num_envs=1)
     with (
-        contextlib.closing(Crew(SimpleNamespace(block_size=1), [0.1], memory, {}, 0)) as crew,
+        contextlib.closing(Crew(job, [0.1], memory, {}, 0)) as crew,
         pytest.raises(ChildProcessError, match=r"Collector 0 failed 3 times.*no such level"),
     ):
         wait_until(lambda: crew.visit(agent))
