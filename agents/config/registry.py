@@ -148,7 +148,7 @@ def _was_passed(scope: str, selector: str, parameter: str) -> bool:
 def _ignores(built: Any, configurable: Any, parameter: str, value: Any) -> bool:
     if not (inspect.isclass(configurable) and isinstance(built, configurable)):
         return False
-    ignored = getattr(built, "_ignored_parameters", set)()
+    ignored: set[str] = getattr(built, "_ignored_parameters", set)()
     return parameter in ignored and not _is_default(configurable, parameter, value)
 
 
