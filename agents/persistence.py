@@ -74,7 +74,9 @@ class Persistent(Stepping):
         directory = paths.local_path(checkpoint_dir, "checkpoint_dir")
         try:
             saved = archive.read(directory / layout.weights_name(iteration_number))
-            learner.check_shapes(self._variables(), saved)
+            # The first release saved no held variables, not even among the acting weights.
+            variables = self._variables if "held" in saved else self._learner.variables
+            learner.check_shapes(variables(), saved)
             with tf.device(self.tf_device):
                 held = self._learner.held.prepare(saved.get("held", {}))
             if self._manages_files:
@@ -82,7 +84,7 @@ class Persistent(Stepping):
         except FileNotFoundError as error:
             _log.warning("%s", error)
             return False
-        learner.restore(self._variables(), saved)
+        learner.restore(variables(), saved)
         for variable, value in held:
             variable.assign(value)
         rest = dict(bundle_dictionary or {})

@@ -11,19 +11,9 @@ from pathlib import Path
 from benchmarks.harness import machine
 
 NAMES = (
-    *(
-        "peers",
-        "dqn",
-        "small",
-        "staging",
-        "ops",
-        "compression",
-        "checkpoints",
-        "million",
-        "startup",
-    ),
-    *("soak", "keyed", "drivers", "offline", "distributed", "writers", "reading", "camera"),
-    *("sb3", "sb3_learning", "kills", "checkpointing"),
+    *("peers", "small", "compression", "camera", "reading", "staging", "ops", "startup"),
+    *("checkpoints", "million", "soak", "dqn", "checkpointing", "kills"),
+    *("sb3", "sb3_learning", "writers", "distributed", "keyed", "drivers", "offline"),
 )
 DOCS = Path(__file__).parent.parent / "docs"
 

@@ -113,6 +113,13 @@ def test_held_variables_share_the_learning_rate_and_the_gradients_norm():
         assert [float(agent.scale), float(agent.pulled)] == pytest.approx([-1.3, -4.4], abs=0.01)
 
 
+def test_a_checkpoint_without_holdings_resumes_an_agent_that_acts_on_some(tmp_path, caplog):
+    with tiny.agent() as earlier, tiny.agent(Scaled, seed=1) as agent:
+        assert agent.unbundle(tmp_path, 0, earlier.bundle_and_checkpoint(tmp_path, 0))
+        np.testing.assert_equal(agent.get_weights(), [*earlier.get_weights(), 2])
+    assert caplog.messages == ["The checkpoint lacks pulled:0, scale:0, whose values stay."]
+
+
 def test_a_checkpoint_with_other_holdings_is_refused_or_reported(tmp_path, caplog):
     with tiny.agent(Scaled) as holding, tiny.agent() as plain, tiny.agent() as extended:
         holding.scale = 2.0
