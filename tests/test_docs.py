@@ -18,7 +18,9 @@ def code_of(page):
 
 
 def as_case(page):
-    return pytest.param(page, id=page.name, marks=pytest.mark.slow if page.name in NEEDS else ())
+    """Each page takes an interpreter of its own, so only two are among the quick tests."""
+    marks = () if page.name in ("README.md", "buffer.md") else pytest.mark.slow
+    return pytest.param(page, id=page.name, marks=marks)
 
 
 @pytest.mark.parametrize("page", [as_case(page) for page in PAGES if code_of(page)])

@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import pytest
 
 import replay
 from examples import hindsight_bit_flipping as flipping
@@ -43,6 +44,7 @@ def test_unrolling_resumes_the_stored_memory_and_writes_back_to_the_same_rows():
     np.testing.assert_array_equal(buffer.get(buffer.valid_keys())["memory"], -before)
 
 
+@pytest.mark.slow
 def test_the_recurrent_example_trains(capsys, monkeypatch):
     monkeypatch.setattr(recurrent, "WARM_UP", 30)
     monkeypatch.setattr(recurrent, "BURN_IN", 1)  # Fewer rows compile sooner.

@@ -380,6 +380,7 @@ def test_bad_input_names_its_cause(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_the_example_trains_on_space_invaders(tmp_path):
     pytest.importorskip("ale_py")
     output = run_python(

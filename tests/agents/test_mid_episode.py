@@ -67,6 +67,7 @@ def test_neither_stopping_nor_saving_in_mid_episode_changes_the_result(bindings,
     assert_same_run(tiny.train(tmp_path / "saved", *LOGGED, *bindings, ALWAYS), unbroken)
 
 
+@pytest.mark.slow
 def test_an_atari_game_resumes_between_lives_and_with_sticky_actions(tmp_path):
     def breakout(name):
         gin.clear_config()

@@ -88,6 +88,7 @@ def test_running_a_finished_run_again_changes_nothing(run):
     assert tiny.snapshot(tiny.train(run)) == before
 
 
+@pytest.mark.slow
 def test_dqn_trains_on_pong_and_resumes_exactly(tmp_path):
     def train(directory, iterations):
         bindings = f"""

@@ -71,6 +71,7 @@ def unbroken(tmp_path_factory):
     return tiny.train(tmp_path_factory.mktemp("unbroken"), *RAINBOW)
 
 
+@pytest.mark.slow
 def test_a_run_killed_before_each_rename_in_turn_ends_the_same(unbroken, tmp_path):
     kills = 0
     while status := exit_status(tmp_path, RAINBOW, "rename", {kills + 1: signal.SIGKILL}):
@@ -81,6 +82,7 @@ def test_a_run_killed_before_each_rename_in_turn_ends_the_same(unbroken, tmp_pat
     assert not list(tmp_path.rglob(".*"))
 
 
+@pytest.mark.slow
 def test_a_run_killed_while_playing_and_while_deleting_ends_the_same(unbroken, tmp_path):
     for trigger, call in ("step", 30), ("step", 170), ("step", 275), ("unlink", 14), ("step", 1):
         assert exit_status(tmp_path, RAINBOW, trigger, {call: signal.SIGKILL}) == -signal.SIGKILL

@@ -212,6 +212,7 @@ def test_checkpoints_of_format_1_still_open_whole(name, tmp_path):
 
 
 @pytest.mark.parametrize("storage", ["memory", "compressed"])
+@pytest.mark.slow
 def test_saving_and_loading_a_gigabyte_takes_no_second_copy(storage, tmp_path):
     code = """
         import sys, numpy as np, psutil, replay

@@ -296,6 +296,7 @@ def test_a_missing_checkpoint_is_both_kinds_of_not_found(tmp_path):
 
 
 @pytest.mark.parametrize(("traced", "batches"), [(False, 100_000), (True, 10_000)])
+@pytest.mark.slow
 def test_memory_stays_flat(traced, batches):
     def resident_after(count):
         for _ in range(count):
