@@ -84,7 +84,7 @@ def test_a_lack_of_memory_is_not_called_damage(tmp_path, monkeypatch):
 
 def test_a_run_saves_on_a_mount_that_cannot_sync_a_folder(tmp_path, monkeypatch):
     refuse_to_sync_folders(monkeypatch, errno.EINVAL)
-    checkpoint = Checkpoint(tmp_path / "checkpoints", 0, episodes=2)
+    checkpoint = Checkpoint(tmp_path / "checkpoints", 0, steps=2)
     checkpoint.begin()
     archive.write(checkpoint.directory / "a.npz", TREE)
     checkpoint.commit(Progress(), {}, "a.npz")

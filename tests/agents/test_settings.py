@@ -152,7 +152,7 @@ def test_a_subclasss_own_parameter_may_change_on_resume_whatever_its_name(tmp_pa
 
 
 def test_a_seed_that_was_saved_as_a_numpy_scalar_is_the_same_seed():
-    assert settings.changes({"Runner.seed": "np.int64(7)"}, {"Runner.seed": "7"}, bool) == []
+    assert settings.changes({"Runner.seed": "np.int64(7)"}, {"Runner.seed": "7"}, (), bool) == []
 
 
 def test_another_keras_backend_is_named(monkeypatch):
