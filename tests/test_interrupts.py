@@ -96,6 +96,7 @@ def go_on_plainly(buffer):
 
 
 @pytest.mark.parametrize("name", PLAIN_CALLS)
+@pytest.mark.slow
 def test_a_call_of_the_plain_buffer_is_whole_or_undone(name, storage):
     observe = functools.partial(seen, go_on=go_on_plainly)
     assert_all_or_nothing(lambda: plain_buffer(storage), PLAIN_CALLS[name], observe)
@@ -144,6 +145,7 @@ DOPAMINE_CALLS = {
 
 
 @pytest.mark.parametrize("name", DOPAMINE_CALLS)
+@pytest.mark.slow
 def test_a_call_of_dopamines_buffer_is_whole_or_undone(name, storage):
     observe = functools.partial(seen, go_on=go_on_with_rows)
     also = [lambda buffer: setattr(buffer, "add_count", buffer.add_count)]  # Flags are rebuilt.
@@ -163,6 +165,7 @@ def test_rows_that_are_written_together_are_all_there_or_none(options, terminal)
 
 
 @pytest.mark.parametrize("first_add", [False, True])
+@pytest.mark.slow
 def test_staging_goes_on_with_whole_rows(first_add, storage):
     def build():
         area = StagingArea(dopamines(storage), depth=2)

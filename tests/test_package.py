@@ -70,6 +70,7 @@ def test_the_wheel_is_pure_typed_and_holds_the_gin_files(wheel):
     assert {path.relative_to(ROOT).as_posix() for path in sources} <= names
 
 
+@pytest.mark.slow
 def test_an_install_where_no_cache_can_be_written_still_samples(wheel, tmp_path):
     zipfile.ZipFile(wheel).extractall(tmp_path)
     # Files in the way work for root too, whom permissions would not stop.

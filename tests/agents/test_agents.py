@@ -249,6 +249,7 @@ def test_a_whole_network_written_for_dopamine_trains():
         tiny.agent(network=Linear, dueling=True)
 
 
+@pytest.mark.slow
 def test_exports_give_the_agents_values_in_plain_keras(tmp_path):
     images = {"observation_shape": (30, 27), "observation_dtype": np.uint8, "stack_size": 2}
     cases = [(name, {}) for name in VARIANTS] + [

@@ -45,6 +45,7 @@ def replay(capsys, monkeypatch):
     return call
 
 
+@pytest.mark.slow
 def test_agents_train_resumes_a_run_and_prints_only_its_own_lines(run, tmp_path, monkeypatch):
     monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
     (tmp_path / "my run.gin").write_text(tiny.RUN)
