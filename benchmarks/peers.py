@@ -34,6 +34,8 @@ def atari() -> tuple[dict[str, dict[str, Timing]], dict[str, float]]:
     steps = frames.classic_mix()
     work = Work(steps.frames, steps.actions.astype(np.int32), *steps[2:], STACK, HORIZON)
     rivals = {name: build(work) for name, build in RIVALS.items()}
+    # A virtual machine takes back pages that lie idle while the other buffers are filled.
+    race(_sampling(rivals, max(SIZES)), rounds=2, seconds=1)
     results = {}
     for size in SIZES:
         calls = _sampling(rivals, size) | {COPY: bare_copy(work.observations, size)}
