@@ -52,7 +52,8 @@ def changes(
     # A seed that was given as a numpy scalar has been saved as "np.int64(7)".
     if match := re.fullmatch(r"np\.\w+\((\d+)\)", saved.get("Runner.seed", "")):
         saved = {**saved, "Runner.seed": match[1]}
-    saved = {"Runner.num_envs": "1", **saved}  # Format 1 knew no other.
+    if "Runner.num_envs" in present:
+        saved = {"Runner.num_envs": "1", **saved}  # Format 1 knew no other.
     present = {name: value for name, value in present.items() if name in saved or name in bound}
     # A binding that no call took gets a warning of its own.
     saved = {name: value for name, value in saved.items() if name in present or name not in bound}
