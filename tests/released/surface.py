@@ -1,6 +1,7 @@
 """The public surface as JSON: names, arguments, gin names and flags.
 
-`python -m tests.released.surface > tests/data/released_surface.json` records it for a release.
+`python -m tests.released.surface > tests/data/released_surface.json` records it for a release,
+which needs the `frameworks` extra. Arguments name the only modules to describe.
 """
 
 import argparse
@@ -8,6 +9,7 @@ import importlib
 import inspect
 import json
 import re
+import sys
 
 import gin
 
@@ -37,13 +39,19 @@ def _is_ours(value):
     return str(getattr(function, "__module__", "")).split(".")[0] in ("replay", "agents")
 
 
-def names():
+def public_modules():
+    """The dotted names of the modules that have an `__all__`."""
+    return [
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for path in sorted((*ROOT.glob("replay/**/*.py"), *ROOT.glob("agents/**/*.py")))
+        if "\n__all__ = " in path.read_text(encoding="utf-8")
+    ]
+
+
+def names(modules):
     """Each public name by its dotted path, with its parameters if it can be called."""
     found = {}
-    for path in sorted((*ROOT.glob("replay/**/*.py"), *ROOT.glob("agents/**/*.py"))):
-        if "\n__all__ = " not in path.read_text(encoding="utf-8"):
-            continue
-        dotted = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for dotted in modules:
         module = importlib.import_module(dotted)
         for name in module.__all__:
             value = getattr(module, name)
@@ -76,7 +84,8 @@ def flags():
 
 
 if __name__ == "__main__":
-    sections = {"names": names(), "gin": gin_names(), "flags": flags()}
+    modules = [name for name in public_modules() if name in sys.argv or not sys.argv[1:]]
+    sections = {"names": names(modules), "gin": gin_names(), "flags": flags()}
     lines = (
         f' "{section}": {{\n'
         + ",\n".join(f"  {json.dumps(key)}: {json.dumps(entries[key])}" for key in sorted(entries))

@@ -13,7 +13,9 @@ RELEASED = json.loads((DATA / "released_surface.json").read_text(encoding="utf-8
 def today():
     # A process of its own, since other tests register names with gin.
     code = "import runpy; runpy.run_module('tests.released.surface', run_name='__main__')"
-    return json.loads(run_python(code))
+    # Only the released modules are imported: others need torch, which the quick tests lack.
+    owners = {name.rpartition(".")[0] for name in RELEASED["names"]}
+    return json.loads(run_python(code, *owners))
 
 
 def broken_calls(old, new):
