@@ -37,7 +37,8 @@ from replay.util.folders import Location, open_folder
 _BLOCK_SIZE = 64
 _RECENT_BATCHES = 64
 _NEVER_GIVEN = (1 << 58) - 1  # A key of a generation that no shard reaches.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
+_SHORTEST_PAUSE = 0.001
+_LONGEST_PAUSE = 0.05
 _NOT_PASSED_ON = frozenset(
     {"self", "replay_capacity", "num_shards", "num_writers", "prioritized", "limiter"}
     | {"timeout", "max_staleness", "actor_options", "address"}

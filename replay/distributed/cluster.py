@@ -39,7 +39,8 @@ def connect(address: str | None = None) -> contextlib.ExitStack:
     connection that was made here ends with the last of its users.
     """
     host = None if address is None else _host_of(address)
-    ray, user = import_ray(), contextlib.ExitStack()
+    ray = import_ray()
+    user = contextlib.ExitStack()
     if not ray.is_initialized():
         if address not in (None, "auto"):
             _knock(str(address))
@@ -137,7 +138,8 @@ def _is_loopback(host: str) -> bool:
 
 @contextlib.contextmanager
 def _variable_set(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
+    before = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:

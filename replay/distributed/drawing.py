@@ -31,9 +31,11 @@ def draw(
         for link in failed:
             link.status = link.status._replace(mass=0.0)  # Until its next reply.
         return None
-    parts, first_slots = [], layout.first_slots().tolist()
+    parts = []
+    first_slots = layout.first_slots().tolist()
     for shard in calls:
-        part, generation = results[shard], fleet.links[shard].status.generation
+        part = results[shard]
+        generation = fleet.links[shard].status.generation
         slots = part["indices"] if first_slots[-1] < 2**31 else part["indices"].astype(np.int64)
         part["indices"] = np.where(slots < 0, slots, slots + first_slots[shard])
         if "keys" in part:
@@ -41,7 +43,8 @@ def draw(
         parts.append(dict(nest.paths(part)))
     batch = nest.from_paths((path, _joined([part[path] for part in parts])) for path in parts[0])
     if layout.prioritized and request.method != "sample_transition_batch":
-        masses, batch["weights"] = batch["weights"], aligned_empty((count,), np.dtype(np.float32))
+        masses = batch["weights"]
+        batch["weights"] = aligned_empty((count,), np.dtype(np.float32))
         batch["weights"][:] = (masses.min() / masses) ** beta
     return batch
 

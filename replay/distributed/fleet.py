@@ -40,8 +40,12 @@ class Fleet:
     def __init__(
         self, layout: ShardMap, limiter: RateLimiter, actor_options: Mapping[str, Any]
     ) -> None:
-        self._layout, self.limiter, self._ray = layout, limiter, import_ray()
-        self.samples, self.lost_rows, self.dropped_updates = 0.0, 0, 0
+        self._layout = layout
+        self.limiter = limiter
+        self._ray = import_ray()
+        self.samples = 0.0
+        self.lost_rows = 0
+        self.dropped_updates = 0
         self.heard_at = -np.inf
         self.links: list[Link] = []
         actor_class = self._ray.remote(Shard)
@@ -74,15 +78,18 @@ class Fleet:
         Returns the results of those that answered.
         """
         self._welcome_back()
-        started, replies = time.monotonic(), {}
+        started = time.monotonic()
+        replies = {}
         largest = max(link.status.largest_priority for link in self.links)
         for shard, (link, allowance) in enumerate(zip(self.links, self._allowances(), strict=True)):
             if link.opening is None:
                 method, *args = (calls or {}).get(shard) or (None,)
                 order = Order(allowance, largest, link.updates, method, tuple(args))
                 replies[shard] = link.actor.serve.remote(order)
-                link.granted, link.updates = allowance, []
-        results, errors = {}, []
+                link.granted = allowance
+                link.updates = []
+        results = {}
+        errors = []
         for shard, reply in replies.items():
             left = patience and max(started + patience - time.monotonic(), 0.001)
             try:
@@ -156,7 +163,8 @@ class Fleet:
         return share_out(limit, rows, granted, np.array(shares)).tolist()
 
     def _reopen(self, link: Link) -> None:
-        link.opening, link.granted = link.actor.open.remote(link.status, link.sources), 0.0
+        link.opening = link.actor.open.remote(link.status, link.sources)
+        link.granted = 0.0
 
     def _welcome_back(self) -> None:
         for shard, link in enumerate(self.links):
@@ -182,7 +190,8 @@ class Fleet:
         if status.generation == link.status.generation:
             _log.warning("Shard %d answers again. It lost no rows.", shard)
             return
-        lost, lead = link.status.rows - status.rows, self.limiter._lead(self.rows, self.samples)
+        lost = link.status.rows - status.rows
+        lead = self.limiter._lead(self.rows, self.samples)
         self.samples = max(self.limiter._lead(self.rows - lost, lead), 0.0)  # The same lead.
         self.lost_rows += lost
         how = f"from checkpoint {status.origin}" if status.origin else "with no checkpoint"
@@ -190,12 +199,14 @@ class Fleet:
 
     def _note(self, shard: int, status: Status) -> None:
         link = self.links[shard]
-        before, link.status = link.status, status
+        before = link.status
+        link.status = status
         for message in status.warnings:
             _log.warning("Shard %d: %s", shard, message)
         if status.generation != before.generation:
             self.dropped_updates += sum(len(keys) for keys, _ in link.updates)
-            link.updates, link.granted = [], 0.0
+            link.updates = []
+            link.granted = 0.0
             return
         self.dropped_updates += status.dropped_updates - before.dropped_updates
         if missed := status.missed - before.missed:

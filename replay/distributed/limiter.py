@@ -7,6 +7,8 @@ import numpy as np
 
 from replay.util.checks import not_negative, whole_number
 
+_RATIO = "samples_per_insert"
+
 
 @gin.configurable
 class RateLimiter:
@@ -58,8 +60,6 @@ def share_out(
         return np.full(len(rows), math.inf)
     fair = rows + max(limit - rows.sum(), 0) * shares / shares.sum()
     taken = np.maximum(granted, rows)
-    wanted, free = np.maximum(fair - taken, 0), max(limit - taken.sum(), 0)
+    wanted = np.maximum(fair - taken, 0)
+    free = max(limit - taken.sum(), 0)
     return np.minimum(fair, taken + wanted * free / wanted.sum()) if wanted.sum() > free else fair
-
-
-_RATIO = "samples_per_insert"

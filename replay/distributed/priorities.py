@@ -9,7 +9,7 @@ import numpy as np
 
 from replay.buffer.replay_buffer import NoPrioritiesError
 from replay.core.keys import as_keys
-from replay.core.priorities import Priorities
+from replay.core.priorities import PriorityChecks
 from replay.distributed.fleet import Fleet
 from replay.distributed.layout import ShardMap
 from replay.util.checks import not_negative
@@ -21,7 +21,7 @@ class Prioritizing:
     """A part of `ShardedReplayBuffer`, which sets the attributes below."""
 
     _layout: ShardMap
-    _priority_checks: Priorities | None
+    _priority_checks: PriorityChecks | None
     _beta: float
     _lock: Any
     _widen: Callable[[np.ndarray, int], np.ndarray]
@@ -79,7 +79,7 @@ class Prioritizing:
             result[places] = values
         return result.reshape(np.shape(indices))
 
-    def _priorities(self) -> Priorities:
+    def _priorities(self) -> PriorityChecks:
         if self._priority_checks is None:
             raise NoPrioritiesError(
                 "This buffer has no priorities. Build it with prioritized=True."
@@ -88,10 +88,12 @@ class Prioritizing:
 
     def _by_slot(self, method: str, indices: Any, *values: np.ndarray) -> list[tuple[Any, Any]]:
         """Calls a method on each shard. Returns which of `indices` were its, and its result."""
-        slots, firsts = np.ravel(indices), self._layout.first_slots()
+        slots = np.ravel(indices)
+        firsts = self._layout.first_slots()
         if slots.dtype.kind not in "iu" or np.any((slots < 0) | (slots >= firsts[-1])):
             raise IndexError(f"Indices must be whole numbers in [0, {firsts[-1]}), got {indices}.")
-        shards, calls = np.searchsorted(firsts, slots, "right") - 1, {}
+        shards = np.searchsorted(firsts, slots, "right") - 1
+        calls = {}
         for shard in np.unique(shards).tolist():
             own = (slots[shards == shard] - firsts[shard]).astype(np.int32)
             calls[shard] = ("by_slot", method, own, *(each[shards == shard] for each in values))

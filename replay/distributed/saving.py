@@ -21,7 +21,8 @@ def start_save(
 
     Returns the rest of the work, for any thread: an index that names the folders commits the whole.
     """
-    directory, save_id = absolute(directory), secrets.token_hex(8)
+    directory = absolute(directory)
+    save_id = secrets.token_hex(8)
     folders = sharded.folders(directory, suffix, save_id, layout.num_shards)
     calls = {shard: ("save", folder, suffix, wait) for shard, folder in enumerate(folders)}
     sources = fleet.call_each(calls)
@@ -50,7 +51,8 @@ def load(
     fleet: Fleet, layout: ShardMap, directory: Location, suffix: object, strict: bool
 ) -> float:
     """Has every shard check its files before any loads them. Returns the saved beta."""
-    directory, suffix = absolute(directory), names.check_suffix(suffix)
+    directory = absolute(directory)
+    suffix = names.check_suffix(suffix)
     index = sharded.read(directory, suffix)
     if (len(index.rows), index.num_writers) != (layout.num_shards, layout.num_writers):
         raise CheckpointMismatchError(

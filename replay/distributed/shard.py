@@ -59,7 +59,8 @@ class Shard:
     """
 
     def __init__(self, layout: ShardMap, number: int) -> None:
-        self._layout, self._number = layout, number
+        self._layout = layout
+        self._number = number
         self._changed = threading.Condition()  # Its lock guards all that follows.
         self._buffer: Any = None
         self._generation: int | None = None
@@ -163,7 +164,8 @@ class Shard:
         with self._passing_on_warnings():
             self._buffer.load(source.folder, source.suffix, strict=strict)
         self._streams = Streams(self._buffer._engine, self._streams.positions, source.rows)
-        self._generation, self._allowance = generation, 0.0
+        self._generation = generation
+        self._allowance = 0.0
 
     def _close(self) -> None:
         self._buffer.close()
@@ -201,7 +203,9 @@ class Shard:
 
     def _status(self) -> Status:
         assert self._generation is not None
-        engine, streams, told = self._buffer._engine, self._streams, tuple(self._warnings)
+        engine = self._buffer._engine
+        streams = self._streams
+        told = tuple(self._warnings)
         priorities = engine.priorities
         self._warnings.clear()
         return Status(

@@ -35,7 +35,8 @@ class Streams:
     """The writing end of a shard's engine. The caller keeps other threads out."""
 
     def __init__(self, engine: Engine, positions: list[Position], rows: int) -> None:
-        self._engine, self.positions = engine, positions
+        self._engine = engine
+        self.positions = positions
         self.rows = rows  # All that were appended, less those that a restart lost.
         self.missed = 0  # Rows that a writer delivered to this shard's predecessor, unreported.
         self._retired: collections.deque[int] = collections.deque(maxlen=_RETIRED_KEPT)
@@ -55,7 +56,9 @@ class Streams:
         return block.start >= position.rows
 
     def append(self, block: Block) -> None:
-        engine, stream, count = self._engine, block.stream, len(block.flags)
+        engine = self._engine
+        stream = block.stream
+        count = len(block.flags)
         if not engine.overwrite:
             engine.require_room(stream, self._rows_needed(block))
         if gap := block.start - self.positions[stream].rows:
@@ -94,7 +97,8 @@ class Streams:
         """The slots on either side of each stream's cursor: only there can a step be undrawable."""
         ring = self._engine.ring
         windows = self._engine.windows
-        size, around = ring.stream_capacity, np.arange(-windows.horizon, windows.stack_size - 1)
+        size = ring.stream_capacity
+        around = np.arange(-windows.horizon, windows.stack_size - 1)
         firsts = np.arange(ring.num_streams) * size
         return (firsts[:, None] + (ring.counts[:, None] + around) % size).reshape(-1)
 
@@ -115,7 +119,8 @@ class Streams:
         As steps they would have zeros in their stacks, where the environment showed frames. The
         newest row keeps its flags while the episode goes on, since they are what says so.
         """
-        engine, slots = self._engine, self._headless[stream]
+        engine = self._engine
+        slots = self._headless[stream]
         slots.append(engine.ring.newest(stream))
         is_open = engine.episodes.is_open(stream)
         for slot in slots[:-1] if is_open else slots[: engine.padding]:
