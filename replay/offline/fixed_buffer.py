@@ -11,30 +11,25 @@ from typing import Any, NamedTuple, Self
 import gin
 import numpy as np
 
-from replay.buffer import description
-from replay.buffer.assembly import engine_for
 from replay.buffer.reading import shaped, specs_for
 from replay.buffer.requests import Request
-from replay.buffer.schema import ReplayElement, Schema, Spec, Stacking
+from replay.buffer.schema import ReplayElement
 from replay.buffer.source import Areas, Plan, Source
-from replay.checkpoint import names, writer
+from replay.checkpoint import writer
 from replay.checkpoint.background import Saves
-from replay.checkpoint.dopamine_flags import rebuild_flags
-from replay.checkpoint.errors import CheckpointMismatchError, reading
-from replay.checkpoint.loader import CheckedLoad
+from replay.checkpoint.errors import reading
 from replay.checkpoint.picklable import Picklable
-from replay.checkpoint.saved import TRANSITIONS, Ours, open_of_kind
+from replay.checkpoint.saved import open_of_kind
 from replay.compat import arguments
 from replay.compat.elements import RowSchema
 from replay.core.batches import Batch
 from replay.core.engine import Engine
-from replay.core.episodes import FINAL, STEP, TERMINAL
+from replay.core.episodes import TERMINAL
 from replay.core.gather import NO_ROW
 from replay.core.randomness import Randomness, make_generator
 from replay.core.samplers import Rule, UniformSampler
-from replay.offline import shards
+from replay.offline import shard_engines, shards
 from replay.offline.rotation import Rotation
-from replay.restore import saved_arguments
 from replay.util import forks
 from replay.util.checks import optional_whole_number, whole_number
 from replay.util.folders import Folder, Location
@@ -108,21 +103,21 @@ class FixedReplayBuffer(Source, Picklable):
         found = [shard for shard in found if shard.layout.counts.any()]
         if not found:
             raise ValueError(f"The checkpoints in {given['data_dir']} hold no steps.")
-        self._schema = schema = _schema_of(found[0], given["stack_size"])
+        self._schema = schema = shard_engines.schema_of(found[0], given["stack_size"])
         for shard in found:
-            _require_fit(shard, schema)
+            shard_engines.require_fit(shard, schema)
         self._has_tuple = isinstance(schema, RowSchema)
         self._stack_size = schema.stacking.size
         self._replay_capacity = max(shard.layout.capacity for shard in found)
         self._batch_size = given["batch_size"]
-        self.add_count = np.array(sum(map(_rows_held, found)))
+        self.add_count = np.array(sum(shard.rows_held for shard in found))
         self.position = 0
         self._lock = forks.new_lock()
         self._areas = Areas()
         self._saves = Saves()
         self._closed = False
         options = (given[name] for name in ("update_horizon", "gamma", "storage", "num_actions"))
-        load = functools.partial(_load, schema, *options)
+        load = functools.partial(shard_engines.load, schema, *options)
         loaders = [functools.partial(load, shard) for shard in found]
         self._rotation = Rotation(loaders, given["max_shards"])
         self._randomness = Randomness(given["seed"])
@@ -313,87 +308,6 @@ def _draws_for(seed: int, num_shards: int) -> _Draws:
     generator = make_generator(seed)
     order = generator.permutation(num_shards).tolist()
     return _Draws(seed, order, generator.bit_generator.state)
-
-
-def _rows_held(shard: shards.StoredShard) -> int:
-    return int(np.minimum(shard.layout.counts, shard.layout.stream_capacity).sum())
-
-
-def _schema_of(shard: shards.StoredShard, stack_size: Any) -> Schema:
-    """That of the buffer which wrote the shard, with another `stack_size` if one is given."""
-    saved = shard.saved
-    if isinstance(saved, Ours) and saved.kind == TRANSITIONS:
-        given = description.arguments_of(saved)
-        first = given["stack_axis"] == 0
-    else:
-        given = saved_arguments(saved)
-        first = given.get("channels_first", False)
-    size = given["stack_size"] if stack_size is None else stack_size
-    stacking = Stacking(size, first, given["padding"], given.get("stacked", False))
-    if saved.kind != TRANSITIONS:
-        return RowSchema(arguments.storage_signature(given.__getitem__), stacking)
-    values = {"action": given["action_space"], "reward": Spec(given["reward_shape"], np.float32)}
-    return Schema(given["observation_space"], values | given["extras"], stacking)
-
-
-def _require_fit(shard: shards.StoredShard, schema: Schema) -> None:
-    """Raises if a shard's rows would mean something else under this schema."""
-    saved = shard.saved
-    theirs = _schema_of(shard, None)
-    if type(theirs) is not type(schema) or _padding_of(theirs) != _padding_of(schema):
-        raise CheckpointMismatchError(
-            f"Checkpoint {saved.suffix} in {saved.folder.location} was written by another class "
-            "than the first shard, or its padding or stacked rows are for another stack_size."
-        )
-    for field in schema.fields:
-        file = saved.column(names.column(field.name), shard.layout)
-        if (found := saved.field(field.name)) != field:
-            raise CheckpointMismatchError(
-                f"{file.path} holds {found.dtype} {found.shape}, and the first shard {field.dtype} "
-                f"{field.shape}."
-            )
-
-
-def _padding_of(schema: Schema) -> Any:
-    """What the context rows were made for, if they hold frames. Zeros serve any stack."""
-    stacking = schema.stacking
-    if stacking.stacked or (isinstance(schema, RowSchema) and not schema.has_zero_padding):
-        return stacking.stacked, [leaf.stack or 1 for leaf in schema.leaves]
-    return None
-
-
-def _load(
-    schema: Schema,
-    horizon: int,
-    gamma: float,
-    storage: str,
-    num_actions: int | None,
-    shard: shards.StoredShard,
-) -> Engine:
-    """An engine of its own for a shard, so that no stack or window can leave it."""
-    layout = shard.layout
-    streams = len(layout.counts)
-    rows = min(int(layout.counts.max()), layout.stream_capacity)
-    capacity = streams * max(rows, schema.stack_size + int(horizon))
-    padding = schema.stack_size - 1 if layout.padding is None else layout.padding
-    window: dict[str, Any] = {"num_streams": streams, "update_horizon": horizon, "gamma": gamma}
-    engine = engine_for(schema, capacity, **window, seed=0, padding=padding, storage=storage)
-    ring = engine.ring
-    episodes = engine.episodes
-    columns = ring.columns
-    CheckedLoad(shard.saved, engine, strict=True).apply()
-    if shard.is_final_dump:  # Its first row is not the start of an episode.
-        ring.key_offsets[:] = layout.capacity
-        rebuild_flags(engine, np.flatnonzero(episodes.flags & FINAL), padding)
-    if num_actions is not None:
-        steps = np.flatnonzero(episodes.flags & STEP)
-        is_scalar = "action" in columns and not ring.fields["action"].shape
-        if not is_scalar or not np.isin(columns["action"].rows[steps], range(num_actions)).all():
-            raise ValueError(
-                f"{shard.saved.path(names.column('action'))} holds actions other than the "
-                f"{num_actions} discrete ones from 0 to {num_actions - 1}."
-            )
-    return engine
 
 
 def _whole_windows(engine: Engine) -> Callable[[np.ndarray], np.ndarray]:

@@ -34,6 +34,10 @@ class StoredShard(NamedTuple):
     # batch_rl's last file counts only the rows of its own lap, as if it had not wrapped.
     is_final_dump: bool = False
 
+    @property
+    def rows_held(self) -> int:
+        return int(self.layout.counts.clip(max=self.layout.stream_capacity).sum())
+
 
 def locate(path: Location) -> tuple[str, str | None] | None:
     """The folder of the checkpoints that `path` stands for, and the suffix if it names a file."""

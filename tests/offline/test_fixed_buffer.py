@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from replay import ReplayBuffer, StagingArea, WrappedReplayBuffer, checkpoint
-from replay.offline import FixedReplayBuffer, fixed_buffer, load_dataset
+from replay.offline import FixedReplayBuffer, load_dataset, shard_engines
 from replay.offline.rotation import shards_of
 from replay.util import nest
 from tests.forks import in_child
@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def loads(monkeypatch):
     """For each shard that is loaded: its suffix, its thread, and how many others were in memory."""
-    noted, alive, load = [], weakref.WeakSet(), fixed_buffer._load
+    noted, alive, load = [], weakref.WeakSet(), shard_engines.load
 
     def noting(*arguments):
         noted.append((arguments[-1].saved.suffix, threading.current_thread(), len(alive)))
@@ -40,7 +40,7 @@ def loads(monkeypatch):
         alive.add(engine.ring)
         return engine
 
-    monkeypatch.setattr(fixed_buffer, "_load", noting)
+    monkeypatch.setattr(shard_engines, "load", noting)
     return noted
 
 
@@ -104,9 +104,9 @@ def test_the_next_shard_is_loaded_in_the_background_before_it_is_needed(folder, 
 
 def test_batches_follow_from_the_seed_whatever_the_timing_and_the_storage(folder, monkeypatch):
     options = {"max_shards": 2, "swap_period": 2, "seed": 5}
-    expected, load = keys(FixedReplayBuffer(folder, **options), 8), fixed_buffer._load
+    expected, load = keys(FixedReplayBuffer(folder, **options), 8), shard_engines.load
     assert keys(FixedReplayBuffer(folder, **options | {"seed": 6}), 8) != expected
-    monkeypatch.setattr(fixed_buffer, "_load", lambda *given: time.sleep(0.02) or load(*given))
+    monkeypatch.setattr(shard_engines, "load", lambda *given: time.sleep(0.02) or load(*given))
     with StagingArea(FixedReplayBuffer(folder, **options, storage="memory"), depth=3) as staged:
         assert keys(staged, 8) == expected
     later = FixedReplayBuffer(folder, **options)
@@ -258,14 +258,14 @@ def test_the_plain_buffers_checkpoint_gives_its_batches_and_no_tuple(options, tm
 
 
 def test_a_child_loads_its_own_shards_and_draws_differently_or_is_warned(folder, monkeypatch):
-    parent, release, load = os.getpid(), threading.Event(), fixed_buffer._load
+    parent, release, load = os.getpid(), threading.Event(), shard_engines.load
 
     def stalling(*given):
         if os.getpid() == parent and buffer.position:
             release.wait()
         return load(*given)
 
-    monkeypatch.setattr(fixed_buffer, "_load", stalling)
+    monkeypatch.setattr(shard_engines, "load", stalling)
     with FixedReplayBuffer(folder, max_shards=2, swap_period=1) as buffer:
         buffer.sample()
         try:

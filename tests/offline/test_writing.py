@@ -31,6 +31,14 @@ def test_every_step_comes_back(format, shape, continuous, tmp_path):
     assert os.listdir(tmp_path) == ["mes données"]
 
 
+@pytest.mark.filterwarnings("error")
+def test_noise_is_written_without_a_warning_about_a_storage_that_nobody_chose(tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(400, 1, 84, 84), dtype=np.uint8)
+    zeros = np.zeros(400, int)
+    save_dataset(MDPDataset(noise, zeros, zeros, zeros), tmp_path, "replay")
+    np.testing.assert_array_equal(load_dataset(tmp_path).observations, noise)
+
+
 @pytest.mark.parametrize("rows_worth_a_slice", [0, 3, 100])
 @pytest.mark.parametrize("block_bytes", [8, 24, 56, 1000])
 def test_steps_are_placed_alike_in_blocks_of_any_size(

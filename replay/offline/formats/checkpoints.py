@@ -1,6 +1,7 @@
 """Replay checkpoints, ours and Dopamine's, and folders of them."""
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -85,7 +86,7 @@ def _parts(
 ) -> list[_Part]:
     headers = [found[0].saved.column(item, found[0].layout).header for item in items]
     row_bytes = _BOOKKEEPING_BYTES + sum(header.row_bytes for header in headers)
-    held = sum(int(np.minimum(s.layout.counts, s.layout.stream_capacity).sum()) for s in found)
+    held = sum(shard.rows_held for shard in found)
     options.require_room(path, min(held, options.max_rows or held) * row_bytes)
     parts = []
     left = options.max_rows or held + len(found)
@@ -180,7 +181,9 @@ def write(dataset: Table, path: str, stack_size: int | None) -> None:
         storage="compressed",
         seed=0,
     )
-    with buffer:
+    with buffer, warnings.catch_warnings():
+        # The storage is no choice of the caller's, and the files do not depend on it.
+        warnings.filterwarnings("ignore", 'storage="compressed" saves only')
         for observed, taken, rewards, terminal in episodes:
             flags = np.full(len(rewards), STEP, np.uint8)
             flags[-1] = STEP | TERMINAL if terminal else FINAL
