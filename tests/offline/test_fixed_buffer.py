@@ -253,7 +253,7 @@ def test_the_plain_buffers_checkpoint_gives_its_batches_and_no_tuple(options, tm
     with pytest.raises(ValueError, match="another class"):
         FixedReplayBuffer(tmp_path, suffixes=[0, 1])
     if "stacked" in options:
-        with pytest.raises(ValueError, match="stack"):
+        with pytest.warns(match="no effect"), pytest.raises(ValueError, match="stack"):
             FixedReplayBuffer(tmp_path, 1, suffixes=0)
 
 
