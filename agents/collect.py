@@ -15,6 +15,7 @@ from agents.trained import Trained
 from agents.vector import InProcess
 from replay import OutOfGraphReplayBuffer, drivers
 from replay.core.fields import Field, convert
+from replay.core.storage import QUIETLY_COMPRESSED
 from replay.restore import restore_buffer
 from replay.util import atomic, checks
 
@@ -74,24 +75,23 @@ class Collection:
         with tempfile.TemporaryDirectory(dir=directory) as scratch:
             buffer.save(scratch, 0)
             del buffer
-            fitted = restore_buffer(scratch, 0, replay_capacity=capacity, storage="compressed")
+            fitted = restore_buffer(
+                scratch, 0, replay_capacity=capacity, storage=QUIETLY_COMPRESSED
+            )
         fitted.save(directory, 0)
 
     def _buffer(self, capacity: int) -> OutOfGraphReplayBuffer:
         agent = self._agent
-        return OutOfGraphReplayBuffer(
-            agent.observation_shape,
-            agent.stack_size,
-            capacity,
+        # The run's gin bindings are meant for the agent's buffer, not for this one.
+        return OutOfGraphReplayBuffer._without_gin(
+            observation_shape=agent.observation_shape,
+            stack_size=agent.stack_size,
+            replay_capacity=capacity,
             batch_size=32,
             update_horizon=agent.update_horizon,
             gamma=agent.gamma,
             observation_dtype=agent.observation_dtype,
-            storage="compressed",
-            # The run's gin bindings are meant for the agent's buffer, not for this one.
-            num_streams=1,
-            channels_first=False,
-            use_contiguous_trajectories=False,
+            storage=QUIETLY_COMPRESSED,
         )
 
     def _play(self, write: Callable[[drivers.Trajectory], object]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from replay.core.storage import QUIETLY_COMPRESSED
 from replay.restore import restore_buffer
 from replay.util import checks
 
@@ -14,7 +15,7 @@ _ROWS = 6
 def draw(directory: str, suffix: str, path: Path) -> None:
     """Draws a row for each sample: its stack, oldest first, and then the next observation."""
     figures = checks.from_extra("matplotlib.figure", "plot")
-    with restore_buffer(directory, suffix, storage="compressed", seed=0) as buffer:
+    with restore_buffer(directory, suffix, storage=QUIETLY_COMPRESSED, seed=0) as buffer:
         try:
             batch = buffer.sample(_ROWS)
         except RuntimeError as error:

@@ -12,6 +12,7 @@ from agents.episodes import Game, clipped
 from replay import OutOfGraphReplayBuffer, checkpoint
 from replay.checkpoint.saved import open_checkpoint
 from replay.core.episodes import STEP
+from replay.core.storage import QUIETLY_COMPRESSED
 from replay.offline import shards
 
 
@@ -95,7 +96,7 @@ class ReplayLog:
             batch_size=32,
             observation_dtype=self._dtype,
             checkpoint_duration=None,
-            storage="compressed",
+            storage=QUIETLY_COMPRESSED,
             seed=0,
         )
 

@@ -19,8 +19,14 @@ from replay.core.encoded import MIN_ROW_BYTES, EncodedColumn
 from replay.core.fields import Field
 from replay.util.paths import Location, local_path, path_or_url
 
-_CODECS: dict[str, Callable[[Field, Chunks], Codec]] = {"compressed": DeltaCodec, "zstd": ZstdCodec}
-KINDS = ("memory", *_CODECS, "disk")
+KINDS = ("memory", "compressed", "zstd", "disk")
+# For the package's own buffers. Their user chose no storage, so advice on it would be of no use.
+QUIETLY_COMPRESSED = "quietly compressed"
+_CODECS: dict[str, Callable[[Field, Chunks], Codec]] = {
+    "compressed": DeltaCodec,
+    "zstd": ZstdCodec,
+    QUIETLY_COMPRESSED: lambda field, chunks: DeltaCodec(field, chunks, warns=False),
+}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -32,7 +38,7 @@ def make_columns(
     directory: Location | None,
 ) -> dict[str, Column]:
     """A column of the given kind for each field."""
-    if kind not in KINDS:
+    if kind not in (*KINDS, QUIETLY_COMPRESSED):
         raise ValueError(f"storage must be one of {', '.join(map(repr, KINDS))}; got {kind!r}.")
     if kind == "disk":
         if directory is None:

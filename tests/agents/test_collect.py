@@ -2,10 +2,13 @@
 
 import io
 
+import gymnasium
 import numpy as np
 import pytest
 
+import agents
 from agents import collect, trained
+from agents.commands import frames
 from agents.runs.directory import RunDirectory
 from replay import checkpoint, drivers
 from replay.restore import restore_buffer
@@ -132,3 +135,28 @@ def test_a_lost_life_ends_an_episode_but_not_the_game(tmp_path):
     assert rows.step_type.tolist() == [0, 1, 2, 0, 1, 2, 0, 2]
     assert rows.observation[:, 0].tolist() == [0, 1, 2, 2, 3, 4, 0, 1]
     assert playing.summary() == "3 episodes; mean return 20.0 in 1 whole games"
+
+
+class Noise(gymnasium.Env):
+    observation_space = gymnasium.spaces.Box(0, 255, (100, 100), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        return self.np_random.integers(256, size=(100, 100), dtype=np.uint8), 0, False, False, {}
+
+
+@pytest.mark.filterwarnings("error:.*saves only")
+def test_logging_collecting_and_drawing_noise_give_no_advice_on_a_storage(tmp_path):
+    bindings = "Runner.num_iterations = 1", "Runner.training_steps = 120"
+    idle = "DQNAgent.min_replay_history = 1000", "Runner.evaluation_episodes = 0"
+    agents.load_gin_configs([], [tiny.RUN, *bindings, *idle])
+    runner = agents.Runner(tmp_path / "run", agents.create_agent, Noise, log_shard_size=1000)
+    runner.run_experiment()
+    player = trained.Trained(runner._agent, runner._environment, 15)
+    collect.Collection(player, 120, 0, 1.0).write_checkpoint(tmp_path / "data")
+    frames.draw(str(tmp_path / "data"), "0", tmp_path / "a.png")
+    assert len(restore_buffer(tmp_path / "run" / "replay_logs", 0)) == 120

@@ -39,11 +39,11 @@ _RAW, _STORED = range(2)
 
 
 class DeltaCodec:
-    """Suits frames that are mostly still. It warns, once, if its rows are not."""
+    """Suits frames that are mostly still. If it `warns`, it says once that its rows are not."""
 
     cost = 1
 
-    def __init__(self, field: Field, chunks: Chunks) -> None:
+    def __init__(self, field: Field, chunks: Chunks, warns: bool = True) -> None:
         self._field = field
         self._chunks = chunks
         streams = len(chunks.writers)
@@ -51,7 +51,8 @@ class DeltaCodec:
         self._newest = np.zeros((streams, -(-field.nbytes // 4)), np.uint32)
         self._tally = np.zeros(2, np.int64)
         # The first frames of each stream say little, and a small buffer is not worth a warning.
-        self._judged_from: float = max(1 << 20, max(100, 16 * streams) * field.nbytes)
+        enough = max(1 << 20, max(100, 16 * streams) * field.nbytes)
+        self._judged_from: float = enough if warns else np.inf
 
     @property
     def nbytes(self) -> int:

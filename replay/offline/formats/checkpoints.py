@@ -1,7 +1,6 @@
 """Replay checkpoints, ours and Dopamine's, and folders of them."""
 
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from replay.checkpoint.saved import Dopamines, Ours
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
 from replay.core.episodes import FINAL, START, STEP, TERMINAL
 from replay.core.ring import slots_in_order
+from replay.core.storage import QUIETLY_COMPRESSED
 from replay.offline import arrays, shards
 from replay.offline.formats import common
 from replay.offline.formats.common import Options, Placement, UnfitError
@@ -178,12 +178,10 @@ def write(dataset: Table, path: str, stack_size: int | None) -> None:
         action_shape=actions.shape[1:],
         action_dtype=actions.dtype,
         checkpoint_duration=None,
-        storage="compressed",
+        storage=QUIETLY_COMPRESSED,
         seed=0,
     )
-    with buffer, warnings.catch_warnings():
-        # The storage is no choice of the caller's, and the files do not depend on it.
-        warnings.filterwarnings("ignore", 'storage="compressed" saves only')
+    with buffer:
         for observed, taken, rewards, terminal in episodes:
             flags = np.full(len(rewards), STEP, np.uint8)
             flags[-1] = STEP | TERMINAL if terminal else FINAL
