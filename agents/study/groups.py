@@ -22,6 +22,7 @@ _INCIDENTAL = re.compile(
     re.VERBOSE,
 )
 
+Settings = frozenset[tuple[str, str]]
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
@@ -100,7 +101,7 @@ def _is_finished(run: Run, peers: list[Run]) -> bool:
     return bool(run.metrics) and (len(run.metrics) >= planned or run.has_spent_its_steps)
 
 
-def _configuration(run: Run, ignored: Collection[str]) -> frozenset[tuple[str, str]]:
+def _configuration(run: Run, ignored: Collection[str]) -> Settings:
     settings = {
         name: value
         for name, value in run.settings.items()
@@ -111,15 +112,20 @@ def _configuration(run: Run, ignored: Collection[str]) -> frozenset[tuple[str, s
     return frozenset(settings.items())
 
 
-def _stem(run: Run) -> str:
-    """Returns a run's path without its environment and seed: "a/pong/dqn_1" gives "a/dqn"."""
+def _stem(run: Run, keep_words: bool = False) -> str:
+    """Returns a run's path without its environment and seed: "a/pong/dqn_1" gives "a/dqn".
+
+    With `keep_words`, the environment stays where it is only a word of a name, as in "pong_fast".
+    """
     seed = r"\d+" if run.seed is None else f"0*{run.seed}"
     path = re.sub(rf"[-_/]?(seed[-_=]?)?(?<![\d.]){seed}$", "", run.path.resolve().as_posix())
     environment = rf"{re.escape(references.bare_name(run.environment))}(-v\d+)?"
+    if keep_words:
+        return re.sub(rf"(?i)/{environment}(?=/|$)", "", path)
     return re.sub(rf"(?i)[-_/]{environment}(?=/|$)|(?<=[-_/]){environment}[-_]", "", path)
 
 
-def _names(configurations: dict[frozenset[tuple[str, str]], list[Run]]) -> list[str]:
+def _names(configurations: dict[Settings, list[Run]]) -> list[str]:
     """Names each configuration after its runs' paths, with as much of them as tells it apart."""
     stems = [_shared_stem(runs) for runs in configurations.values()]
     names = [stem.name for stem in stems]
@@ -127,17 +133,37 @@ def _names(configurations: dict[frozenset[tuple[str, str]], list[Run]]) -> list[
         root = Path(os.path.commonpath([stem.parent for stem in stems]))
         names = [stem.relative_to(root).as_posix() for stem in stems]
     # Paths that say nothing leave it to the settings.
-    alike = split(zip(names, configurations, strict=True), lambda pair: pair[0])
-    for place, settings in enumerate(configurations):
-        if len(peers := alike[names[place]]) > 1:
-            own = sorted(settings - frozenset.intersection(*(peer for _, peer in peers)))
-            names[place] += f" ({', '.join(f'{name} = {value}' for name, value in own)})"
+    settings = [dict(each) for each in configurations]
+    for places in split(range(len(names)), names.__getitem__).values():
+        if telling := _telling_settings([settings[place] for place in places]):
+            for place in places:
+                own = (f"{name} = {settings[place].get(name, 'unset')}" for name in telling)
+                names[place] += f" ({', '.join(own)})"
     return names
 
 
 def _shared_stem(runs: list[Run]) -> Path:
-    stems = sorted({_stem(run) for run in runs})
+    """Returns the whole words with which the runs' stems start: "dqn_a" and "dqn_b" give "dqn"."""
+    one_environment = len({run.environment for run in runs}) == 1
+    stems = sorted({_stem(run, keep_words=one_environment) for run in runs})
     if len(stems) == 1:
         return Path(stems[0])
-    prefix = os.path.commonprefix(stems)  # noqa: RUF071 (dqn_a and dqn_b should give dqn)
-    return Path(re.sub(r"([-_./]*seed)?[-_=./\d]*$", "", prefix) or stems[0])
+    words = [re.findall(r"\d+|[^\W\d_]+|.", stem, re.DOTALL) for stem in stems]
+    prefix = "".join(os.path.commonprefix(words))  # noqa: RUF071 (these are words, not paths)
+    return Path(re.sub(r"([-_./]*seed)?[-_=./]*$", "", prefix) or stems[0])
+
+
+def _telling_settings(peers: list[dict[str, str]]) -> list[str]:
+    """Returns just enough settings to tell configurations apart. Two agents differ in dozens."""
+    shared = set.intersection(*map(set, peers))
+    everything = set().union(*peers)
+    chosen: list[str] = []
+    kinds = 1
+    for name in sorted(
+        everything, key=lambda n: (not n.endswith(".agent_name"), n not in shared, n)
+    ):
+        found = len({tuple(peer.get(each) for each in [*chosen, name]) for peer in peers})
+        if found > kinds:
+            chosen.append(name)
+            kinds = found
+    return chosen

@@ -163,6 +163,32 @@ def test_configurations_are_named_after_their_paths_or_else_their_settings(layou
     assert [(each.configuration, len(each.runs)) for each in found] == [(n, 2) for n in names] * 2
 
 
+@pytest.mark.parametrize(
+    ("paths", "name"),
+    [
+        (["pong_fast_1", "pong_fast_2"], "pong_fast"),
+        (["dqn/pong/1", "dqn/pong/2"], "dqn"),
+        (["c51_first", "c51_final"], "c51"),
+        (["dqn_seed8", "dqn_seed9"], "dqn"),
+    ],
+)
+def test_a_name_keeps_the_whole_words_that_its_runs_share(paths, name, table, tmp_path):
+    for seed, path in enumerate(paths, 1):
+        write_run(tmp_path / path, [1], seed)
+    assert {key[0] for key in table()} == {name}
+
+
+def test_a_name_has_only_as_many_settings_as_tell_it_apart(table, tmp_path):
+    for seed, (agent, gamma) in enumerate([("dqn", 0.9), ("dqn", 0.5), ("c51", 0.9)]):
+        config = f"create_agent.agent_name = {agent}\nAdam.rate = {agent}\n{agent}.own = 1"
+        write_run(tmp_path / f"a_{seed}", [1], seed, config=f"{config}\nAgent.gamma = {gamma}")
+    assert {key[0] for key in table()} == {
+        "a (create_agent.agent_name = dqn, Agent.gamma = 0.9)",
+        "a (create_agent.agent_name = dqn, Agent.gamma = 0.5)",
+        "a (create_agent.agent_name = c51, Agent.gamma = 0.9)",
+    }
+
+
 def test_runs_from_python_are_told_apart_by_their_paths(table, tmp_path):
     for name in "fast_0", "fast_1", "slow_0":
         write_run(tmp_path / name, [1], int(name[-1]), config="")
