@@ -242,7 +242,7 @@ class Runner:
         for binding in self._unused_bindings():
             _log.warning("The binding %s has no effect on this run.", binding)
         self._run.write_header(checkpointed=resumed is not None)
-        atomic.write(self._run.path / layout.CONFIG, gin.operative_config_str().encode())
+        atomic.write(self._run.path / layout.CONFIG, registry.operative_config().encode())
         return resumed or Progress()
 
     def _open_log(self, shard_size: int) -> ReplayLog:

@@ -5,6 +5,7 @@ Only this module reads gin's private tables.
 
 import inspect
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from gin import config
 
 MAX_MACRO_USES = 10_000
 MAX_MACRO_DEPTH = 100
+_BUFFERS = re.compile(r"\.(Wrapped|OutOfGraph)\w*ReplayBuffer$")
 
 
 def find(selector: str) -> Any:
@@ -108,6 +110,24 @@ def operative_settings() -> dict[str, str]:
         for parameter, value in values.items()
         if selector not in ("gin.macro", "gin.constant")
     }
+
+
+def operative_config() -> str:
+    """Returns gin's operative configuration, as a file that sets up the same run again."""
+    # A wrapper passes on the arguments that it is given. Spelled out, a default of the wrapper's
+    # would be one of those, and replace what is bound on the buffer inside.
+    bound = {(selector, parameter) for _, selector, parameter, _ in bindings()}
+    bound_inside = {
+        parameter
+        for scope, selector, parameter, _ in bindings()
+        if ".OutOfGraph" in selector and _was_passed(scope, selector, parameter)
+    }
+    table = {key: dict(values) for key, values in config._OPERATIVE_CONFIG.items()}
+    for (_, selector), values in table.items():
+        for parameter in bound_inside:
+            if _BUFFERS.search(selector) and (selector, parameter) not in bound:
+                values.pop(parameter, None)
+    return config._config_str(table, max_line_length=80, continuation_indent=4)
 
 
 def _as_text(value: Any) -> str:

@@ -28,6 +28,19 @@ def test_each_shipped_file_builds_its_run_and_wastes_no_binding(name, tmp_path, 
     assert "create_agent.agent_name" in bound <= operative.keys()
 
 
+@pytest.mark.parametrize("kind", ["", "Prioritized"])
+def test_a_runs_config_keeps_what_is_bound_on_the_buffer_inside_the_wrapper(kind, tmp_path, caplog):
+    agent = tiny.as_prioritized("rainbow") if kind else []
+    tiny.runner(tmp_path, *agent, "OutOfGraphReplayBuffer.compression_level = 5").close()
+    caplog.clear()
+    for _ in range(2):  # Each start writes the file anew.
+        gin.clear_config()
+        agents.load_gin_configs([tmp_path / "config.gin"])
+        with agents.create_runner(tmp_path) as runner:
+            assert runner._agent._replay.memory._built_with["compression_level"] == 5
+    assert caplog.messages == []
+
+
 def test_atari_frames_are_stored_compressed():
     agents.load_gin_configs(["dqn_atari"])
     assert gin.query_parameter("WrappedReplayBuffer.storage") == "compressed"

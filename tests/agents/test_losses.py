@@ -91,6 +91,11 @@ def test_munchausen_adds_the_log_policy_to_a_soft_target(changes, target):
     np.testing.assert_allclose(loss, [3 - target - 0.5], rtol=1e-6)
 
 
+def test_munchausens_defaults_are_the_papers():
+    with tiny.agent(agents.MunchausenAgent) as agent:
+        assert (agent.bonus_scale, agent.temperature, agent.bonus_floor) == (0.9, 0.03, -1)
+
+
 def test_rainbow_takes_the_cross_entropy_with_the_projected_best_distribution():
     # Action 1 is worth 1.3 against 0.7. Its atoms move to 0.5, 1, 1.5, which gives 0.1, 0.65, 0.25.
     frozen = constant(np.log([[0.5, 0.3, 0.2], [0.2, 0.3, 0.5]]).tolist())
