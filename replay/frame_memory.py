@@ -25,8 +25,9 @@ from replay.core.samplers import Rule
 from replay.core.storage import make_columns
 from replay.util import forks
 from replay.util.checks import whole_number
-from replay.util.folders import Folder, Location
+from replay.util.folders import Folder
 from replay.util.interrupts import see_through
+from replay.util.paths import Location
 
 __all__ = ["ActionReplayMemory", "ActionReplayMemoryEff"]
 

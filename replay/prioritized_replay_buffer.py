@@ -137,10 +137,9 @@ class OutOfGraphPrioritizedReplayBuffer(OutOfGraphReplayBuffer):
             return self._priorities.raw[self._in_range(indices)].astype(np.float32)
 
     def _in_range(self, indices: np.ndarray) -> np.ndarray:
-        if indices.size and not 0 <= indices.min() <= indices.max() < self._plain_buffer.capacity:
-            raise IndexError(
-                f"Indices must be in [0, {self._plain_buffer.capacity}), got {indices}."
-            )
+        capacity = self._plain_buffer.capacity
+        if indices.size and not 0 <= indices.min() <= indices.max() < capacity:
+            raise IndexError(f"Indices must be in [0, {capacity}), got {indices}.")
         return indices.astype(np.int64)
 
 
@@ -194,6 +193,7 @@ class WrappedPrioritizedReplayBuffer(WrappedReplayBuffer):
 
     @property
     def alpha(self) -> float:
+        """How strongly priorities count."""
         return self.memory.alpha
 
     @property

@@ -20,7 +20,7 @@ class ToDevice(Converter):
 
     def __init__(self, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
-        self.is_light = self.device.type == "cpu"
+        self._is_quick = self.device.type == "cpu"
         self._stream = None
         if self.device.type == "cuda":
             if not torch.cuda.is_available():
@@ -39,7 +39,7 @@ class ToDevice(Converter):
         self._stream.synchronize()
         return copy
 
-    def hand_over(self, batch: Any) -> None:
+    def _hand_over(self, batch: Any) -> None:
         """Keeps the next copy out of a dropped batch that the learner's kernels still read.
 
         torch reuses a tensor's memory as soon as the stream that made it is done with it, unless

@@ -195,11 +195,8 @@ class _RowSink:
         *rows, after, terminated, truncated = steps
         self._buffer.add_batch(*rows, terminated, streams=streams, **self._options)
         cut = np.flatnonzero(np.logical_and(truncated, np.logical_not(terminated)))
-        if (
-            len(cut)
-            and isinstance(self._buffer, DopamineBuffer)
-            and adding.can_end_together(self._buffer)
-        ):
+        is_ours = isinstance(self._buffer, DopamineBuffer)
+        if len(cut) and is_ours and adding.can_end_together(self._buffer):
             adding.end_together(self._buffer, _select(after, cut), streams[cut])
             return
         for place in cut.tolist():

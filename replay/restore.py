@@ -10,7 +10,7 @@ from replay.checkpoint.saved import MAIN, TRANSITIONS, Dopamines, Ours, open_che
 from replay.circular_replay_buffer import OutOfGraphReplayBuffer
 from replay.prioritized_replay_buffer import OutOfGraphPrioritizedReplayBuffer
 from replay.util import nest
-from replay.util.folders import Location
+from replay.util.paths import Location
 
 __all__ = ["restore_buffer"]
 

@@ -11,8 +11,6 @@ from gymnasium import spaces
 from replay.buffer import replay_buffer
 from replay.buffer.schema import Spec
 from replay.buffer.spaces import is_like_stacked_screens
-from replay.core.gather import NO_ROW
-from replay.core.selection import rows_of_newest
 from replay.core.transitions import NotSlidingError
 from replay.util import nest
 from replay.util.checks import from_extra, not_negative, whole_number
@@ -23,10 +21,9 @@ from stable_baselines3.common import buffers, preprocessing, type_aliases, utils
 
 __all__ = ["ReplayBuffer"]
 
-_SPARE = 5 / 4  # Rows for each one that is known to be needed: episodes take more than their steps.
-_LEAST_SPARE = 33 / 32  # With less than this, the buffer grows.
+_SPARE = 5 / 4  # Rows allotted over rows needed so far: an episode takes more rows than steps.
+_LEAST_SPARE = 33 / 32  # When that ratio falls below this, the buffer grows.
 _MOST_SKIPS = 2  # In a row: an evaluation spoils the step that it interrupts, and the next.
-_FIRST_STATE = np.random.default_rng(0).bit_generator.state
 _ARRAYS = ("observations", "next_observations", "actions", "rewards", "timeouts")
 
 
@@ -220,8 +217,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """
         if self._adds_with_room == 0:
             stack_size = self._memory.stack_size
-            in_use = rows_of_newest(self._memory._engine, self.buffer_size * self.n_envs).max()
-            needed = int(in_use) + 2 * stack_size  # With the oldest step's stack, and one more add.
+            in_use = self._memory._rows_of_newest(self.buffer_size * self.n_envs)
+            needed = in_use + 2 * stack_size  # With the oldest step's stack, and one more add.
             if needed * _LEAST_SPARE > self._memory.capacity // self.n_envs:
                 self._grow(needed * self.buffer_size / self.size())
             spare = self._memory.capacity // self.n_envs - needed
@@ -245,7 +242,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             raise RuntimeError("Cannot sample a batch: the replay buffer is empty.")
         horizon = min(self.n_steps, self.size())  # So that there is a whole window from the start.
         wanted = self.buffer_size * self.n_envs
-        self._follow_global_generator()
+        self._memory._follow_global_generator()  # That is the one that the model seeds.
         batch = self._memory.sample(
             batch_size,
             update_horizon=horizon,
@@ -269,17 +266,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
             discounts=None if self.gamma is None else self._tensors(batch["discount"][:, None]),
         )
 
-    def _follow_global_generator(self) -> None:
-        """That is what the model seeds. A jump that it chooses is much quicker than `reseed`."""
-        bits: Any = self._memory._randomness.bits
-        bits.state = _FIRST_STATE
-        bits.advance(int(np.random.random() * 2**53))
-
     def _normalized_returns(self, keys: np.ndarray, horizon: int, env: Any) -> np.ndarray:
         """`[B, 1]`. `VecNormalize` clips each reward, so it cannot be given their sum."""
-        engine = self._memory._engine
-        slots = engine.windows.following(engine.ring.slots_of(keys)[0], horizon)  # [B, n]
-        rewards = np.where(slots == NO_ROW, 0, engine.ring.columns["reward"].rows[slots])
+        rewards = self._memory._window_rewards(keys, horizon)  # [B, n]
         powers = np.float32(self.gamma) ** np.arange(horizon, dtype=np.float32)
         return self._normalize_reward(rewards, env) @ powers[:, None]
 

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from replay import OutOfGraphReplayBuffer, StagingArea
+from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer, StagingArea
 from replay.buffer import worker
 from replay.buffer.requests import Request
 from tests.helpers import assert_same, counter, play, run_python
@@ -35,6 +35,14 @@ def test_staging_gives_the_batches_of_the_plain_buffer_each_once(depth):
     with StagingArea(staged, depth) as area:
         for _ in range(10):
             assert_same(area.sample(), plain.sample())
+
+
+def test_new_priorities_count_from_the_first_batch_that_is_not_staged_yet():
+    buffer = play(counter(OutOfGraphPrioritizedReplayBuffer), range(9), priority=1.0)
+    with StagingArea(buffer) as area:
+        area.sample()
+        area.update_priorities(area.valid_keys()[1:], np.zeros(7))
+        assert [len(set(area.sample()["reward"])) > 1 for _ in range(2)] == [True, False]
 
 
 @pytest.mark.parametrize("storage", ["memory", "compressed"])

@@ -8,7 +8,7 @@ import numpy as np
 from replay.core.engine import Engine
 from replay.core.episodes import FINAL, STEP, TERMINAL
 from replay.core.fields import make_field
-from replay.core.gather import NO_ROW
+from replay.core.moves import NO_ROW
 from replay.core.randomness import Randomness
 from replay.core.recipes import AFTER, Element, Recipe
 

@@ -81,9 +81,7 @@ class OfflineRunner(Runner):
             self._data_dir, *window, seed=self._seed or 0, num_actions=agent.num_actions
         )
         resources.enter_context(self._data)
-        convert = functools.partial(
-            tensors.to_tensor, device=tensors.other_than_cpu(agent.tf_device)
-        )
+        convert = tensors.ToTensor(tensors.other_than_cpu(agent.tf_device))
         self._batches = resources.enter_context(StagingArea(self._data, convert=convert))
         self._episodes = []
         if self._scorers:

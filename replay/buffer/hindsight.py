@@ -67,6 +67,7 @@ class Hindsight(Source, Readable):
         extras = (Element(c, c) for name in schema.extras for c in schema.columns_of(name))
         self._extras = Recipe(tuple(extras), (), bare=True, only_rows=True)
         self._batch_size = buffer._batch_size
+        self._gamma = buffer._gamma
         self._areas = buffer._areas
         self._saves_staged = True
         self._staged_as = f"Hindsight {strategy} {self._choice[1]}"
@@ -122,7 +123,7 @@ class Hindsight(Source, Readable):
         located = batch.located
         slots = np.empty((2, len(located.keys), 1 + batch.window[0]), np.int64)
         fractions = engine.randomness.generator().random((len(located.keys), 2))
-        rows = engine.episodes.flags, engine.ring.counts, engine.ring.stream_capacity
+        rows = engine.windows.rows
         choose_goals(*rows, *self._choice, fractions, located.indices, located.lengths, slots)
         recipes = [_GOALS, self._extras] if self._extras.elements else [_GOALS]
         others = [

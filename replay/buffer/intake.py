@@ -23,7 +23,7 @@ class Intake:
 
     def __init__(self, schema: Schema, priorities: Priorities | None) -> None:
         self._priorities = priorities
-        self.extras = list(schema.specs)[3:]
+        self.extras = schema.extras
         self._nested = schema.nested
         observation = schema.specs["observation"]
         self._nests = {"observation": observation, "next_observation": observation} | schema.specs

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -46,12 +47,21 @@ class Mix(Source, Readable):
         self._areas = self._keeper._areas
         self._staged_as = f"Mix {self._shares}"
         self._batch_size = self.sources[0]._batch_size
+        self._gamma = self.sources[0]._gamma
         self._specs = functools.lru_cache(8)(functools.partial(_joint_specs, self.sources))
         one = Request("sample", (1,))
         self._specs(one)  # Refuses sources that do not fit together.
         self._prioritized = {
             n for n, s in enumerate(self.sources) if "weights" in s._batch_specs(one)
         }
+        # Horizons may differ, since each row has its own `discount`.
+        gammas = [source._gamma for source in self.sources]
+        if not np.allclose(gammas, self._gamma, rtol=0, atol=1e-7):
+            warnings.warn(
+                f"The sources differ in gamma: {gammas}. Their rows would be targets for different "
+                "value functions, so build each with the same gamma.",
+                stacklevel=2,
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Mix, (self.sources, self._shares)
@@ -84,7 +94,6 @@ class Mix(Source, Readable):
     def update(self, keys: Any, **values: Any) -> None:
         """Passes each new value on to its row's source."""
         keys = self._keys(keys)
-
         values = {name: self._checked(name, value, keys.shape) for name, value in values.items()}
         calls = []
         for number, places, own in self._by_source(keys):

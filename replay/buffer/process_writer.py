@@ -24,7 +24,7 @@ _CLAIM_SECONDS = 1.0  # A pool's worker lets go of its copy only after it has se
 
 
 def record_dtype(schema: Schema) -> np.dtype:
-    """A queue's record: a checked transition, and its stream. With `is_cut` only that counts."""
+    """A queue's record: a checked transition and its stream, or with `is_cut` an episode's end."""
     fields = Intake(schema, None).fields
     values = [(str(place), field.dtype, field.shape) for place, field in enumerate(fields)]
     rest = [("priority", np.float64), ("stream", np.int64), ("is_cut", np.bool_)]

@@ -12,20 +12,20 @@ from replay.buffer.source import Plan
 from replay.core import selection, trajectories
 from replay.core.batches import Arrays, Batch
 from replay.core.engine import Engine
-from replay.core.gather import NO_ROW
 from replay.core.keys import as_keys, widen
-from replay.core.samplers import Rule
-from replay.core.selection import Accepts
+from replay.core.moves import NO_ROW
+from replay.core.samplers import Accepts, Rule
 from replay.core.windows import Window
 from replay.util import nest
 
 _WORTH_A_THREAD = 1 << 18  # Bytes. Fewer are moved in less time than waking a worker takes.
+_NEEDS = "A step needs its whole stack and window, and any priority must be above zero."
 
 
 class Reader:
     """Chooses rows, and gives them the form that was asked for.
 
-    `veto` narrows any rule further. It is asked about -1 in place of a slot that fails already.
+    `veto` can rule out further slots. It gets `NO_ROW` in place of those that are ruled out anyway.
     """
 
     def __init__(self, engine: Engine, schema: Schema, veto: Accepts | None = None) -> None:
@@ -192,7 +192,7 @@ class Reader:
 
     def _valid_slots(self) -> np.ndarray:
         """The slots that `sample` may draw, stream by stream and oldest first."""
-        slots = selection.held_slots(self.engine)
+        slots = np.concatenate(self.engine.ring.in_order())
         if self.engine.priorities is not None:
             slots = slots[self.engine.priorities.masses.leaves[slots] > 0]
         return slots[self._drawable()(slots)]
@@ -224,9 +224,6 @@ class Reader:
                 "drawn: it is a final row, part of its stack is gone, or its window is not known."
             )
         return batch
-
-
-_NEEDS = "A step needs its whole stack and window, and any priority must be above zero."
 
 
 def specs_for(request: Request, schema: Schema, prioritized: bool, index: Any) -> dict[str, Any]:

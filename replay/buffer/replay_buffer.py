@@ -23,8 +23,10 @@ from replay.checkpoint.picklable import Picklable
 from replay.checkpoint.saved import TRANSITIONS, open_of_kind
 from replay.core.batches import Batch
 from replay.core.engine import Engine
+from replay.core.moves import NO_ROW
 from replay.core.priorities import Priorities
 from replay.core.samplers import PrioritizedSampler
+from replay.core.selection import rows_of_newest
 from replay.core.transitions import TransitionWriter
 from replay.util import checks
 from replay.util.checks import whole_number
@@ -44,7 +46,7 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
     """Stores each observation once, and builds stacks and n-step returns when sampled.
 
     Args:
-        observation_space: A Gymnasium space of fixed size, or an example value.
+        observation_space: A Gymnasium space of fixed size, or an example value (not a shape).
         action_space: The same. A `Discrete` action that is out of range is refused.
         capacity: Rows in all streams together. An episode takes one more than it has steps.
         batch_size: The default size of a batch.
@@ -68,7 +70,7 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
     _saves_staged = True
     _OWN = frozenset(
         {"_schema", "_engine", "_areas", "_reader", "_updates", "_batch_size", "_intake", "_writer"}
-        | {"_streams", "_drain"}
+        | {"_streams", "_drain", "_gamma"}
     )
 
     def __init__(
@@ -144,6 +146,7 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
         self._schema = schema
         self._engine = engine
         self._streams = engine.ring
+        self._gamma = engine.windows.gamma
         self._drain: Drain | None = None  # Made with the first writer.
         self._randomness = engine.randomness
         self._areas = Areas()
@@ -191,7 +194,7 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
     @property
     def gamma(self) -> float:
         """The discount."""
-        return self._engine.windows.gamma
+        return self._gamma
 
     @property
     def batch_size(self) -> int:
@@ -233,7 +236,7 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
         replace: bool | None = None,
         count: int | None = None,
     ) -> dict[str, Any]:
-        # The usual calls are worth going without a `Request`. `Readable` has the docstring.
+        # See `Readable.sample`. The usual calls are quicker without building a `Request`.
         has_plain_horizon = update_horizon is None or (
             type(update_horizon) is int and update_horizon > 0
         )
@@ -320,6 +323,22 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
     def _priorities(self) -> Priorities:
         return self._sampler().priorities
 
+    # For `replay.sb3`.
+
+    def _follow_global_generator(self) -> None:
+        """Makes the next draws depend only on numpy's global state."""
+        self._randomness.jump_to(np.random.random())
+
+    def _rows_of_newest(self, steps: int) -> int:
+        """The most rows that any stream needs for its share of so many of the newest steps."""
+        return int(rows_of_newest(self._engine, steps).max())
+
+    def _window_rewards(self, keys: np.ndarray, horizon: int) -> np.ndarray:
+        """`[B, horizon]`: the single rewards that a batch sums, and zeros past an episode's end."""
+        ring = self._engine.ring
+        slots = self._engine.windows.following(ring.slots_of(keys)[0], horizon)
+        return np.where(slots == NO_ROW, 0, ring.columns["reward"].rows[slots])
+
     # Checkpoints and closing.
 
     def save(
@@ -386,10 +405,9 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
     def _recall_latest(self) -> None:
         """Tells the writer each stream's newest observation, which the next step may follow."""
         arrays = self._reader.at(self._engine.ring.newest_slots(), literal=True).fill()
-        for latest, held in zip(
-            self._writer.latest, self._schema.newest_states(arrays), strict=True
-        ):
-            latest[...] = held
+        states = self._schema.newest_states(arrays)
+        for latest, state in zip(self._writer.latest, states, strict=True):
+            latest[...] = state
 
 
 class NoPrioritiesError(TypeError, AttributeError):

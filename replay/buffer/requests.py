@@ -22,16 +22,17 @@ class Request(NamedTuple):
         return getattr(memory, self.method)(*self.args, **dict(self.options))
 
     def checked(self, batch_size: int | None) -> "Request":
-        """With plain numbers throughout, and any given `batch_size` in place of a missing one."""
+        """This request with plain, valid numbers. `batch_size` stands in for a missing size."""
         if not self.method.startswith("sample"):
             return self
         size, *rest = self.args
-        size = batch_size if size is None else size
         args = [whole_number("length", length) for length in rest]
-        if size is not None or rest:
-            args.insert(
-                0, size if type(size) is int and size > 0 else whole_number("batch_size", size)
-            )
+        if size is None:
+            size = batch_size
+        if type(size) is int and size > 0:
+            args.insert(0, size)
+        elif size is not None or rest:  # Otherwise a foreign memory chooses the size.
+            args.insert(0, whole_number("batch_size", size))
         options = [(name, _CHECKS[name](name, value)) for name, value in self.options]
         return Request(self.method, tuple(args), tuple(options))
 

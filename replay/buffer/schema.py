@@ -29,7 +29,7 @@ class ReplayElement(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """One array. It is no tuple, so that it is a leaf of a nest."""
+    """The shape and dtype of one array. Unlike a named tuple, it is a leaf of a nest."""
 
     shape: Any
     dtype: Any
@@ -90,15 +90,12 @@ class Schema:
             warnings.warn("stacked=True has no effect without a stack_size.", stacklevel=3)
         self.values = [field for name in values for _, field in _fields(name, values[name])]
         self.fields = [leaf.frame for leaf in self.leaves] + self.values
+        require_distinct([field.name for field in self.fields])
         self.stored = {field.name: field for field in self.fields}
-        if len(self.stored) < len(self.fields):
-            names = [field.name for field in self.fields]
-            twice = max(names, key=names.count)
-            raise ValueError(f"Two stored elements are named {twice!r}. Rename one.")
         self.recipe = self._recipe()
         self.trajectory_recipe = self._trajectory_recipe()
-        states = {"state": observation, "next_state": observation}
-        nested = {name: tree for name, tree in (states | dict(values)).items() if _is_nested(tree)}
+        in_batch = {"state": observation, "next_state": observation, **values}
+        nested = {name: tree for name, tree in in_batch.items() if not isinstance(tree, Spec)}
         self._nests = {name: names_of(name, tree) for name, tree in nested.items()}
         self._first_leaves = {name: nest.flatten(names)[0] for name, names in self._nests.items()}
         self.nested = bool(nested)
@@ -200,8 +197,11 @@ def names_of(name: str, specs: Any) -> Any:
     return nest.pack(specs, (dotted(name, path) for path, _ in nest.with_paths(specs)))
 
 
-def _is_nested(specs: Any) -> bool:
-    return not isinstance(specs, Spec)
+def require_distinct(names: list[str]) -> None:
+    """Raises if two stored elements have the same name."""
+    if len(set(names)) < len(names):
+        twice = max(names, key=names.count)
+        raise ValueError(f"Two stored elements are named {twice!r}. Rename one.")
 
 
 def _fields(name: str, specs: Any) -> list[tuple[nest.Path, Field]]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from replay.buffer.requests import Request as Request
+from replay.buffer.requests import Request
 from replay.core.keys import widen
 from replay.util import forks
 from replay.util.checks import whole_number
@@ -26,13 +26,15 @@ class Source:
 
     Attributes:
         _batch_size: The size of a batch that is asked for without one.
+        _gamma: The discount of a batch that is asked for without one.
         _areas: The staging areas that draw from it, whose batches belong in its checkpoints.
         _saves_staged: Whether its checkpoints hold those batches themselves.
-        _staged_as: What tells its staged batches from those of a buffer whose areas it shares.
+        _staged_as: A label for its staged batches, if they go into another source's checkpoints.
         _reader: Its `Reader`, if its rows are in one engine. It then has `_plan_with` too.
     """
 
     _batch_size: int
+    _gamma: float
     _areas: "Areas"
     _saves_staged = False
     _staged_as = ""
@@ -40,7 +42,7 @@ class Source:
     _is_plain_subclass = True
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """A plan would bypass the public methods, so a user's class that has its own gets none."""
+        """Notes whether a user's class overrides sampling, which a plan would bypass."""
         super().__init_subclass__(**options)
         users = (base for base in cls.__mro__ if not base.__module__.startswith("replay."))
         cls._is_plain_subclass = all(_SAMPLING.isdisjoint(vars(base)) for base in users)

@@ -1,4 +1,4 @@
-"""Reading Gymnasium's spaces and environments. It is imported only when it is needed."""
+"""Reading Gymnasium's spaces and environments. Gymnasium is imported only when needed."""
 
 import warnings
 from collections.abc import Mapping
@@ -30,6 +30,11 @@ def specs_for(name: str, space: Any) -> Any:
         if not all(isinstance(key, str) for key in space):
             raise TypeError(f"The keys of {name} must be strings, got {list(space)}.")
         return {key: specs_for(f"{name}.{key}", part) for key, part in space.items()}
+    if isinstance(space, tuple) and all(type(size) is int and size > 0 for size in space):
+        raise TypeError(
+            f"{name} needs a Gymnasium space or an example value, but {space} looks like a shape. "
+            f"Pass np.zeros({space}, dtype), or for a tuple of integers {(0,) * len(space)}."
+        )
     if isinstance(space, tuple | spaces.Tuple):
         return tuple(specs_for(f"{name}.{place}", part) for place, part in enumerate(space))
     if isinstance(space, Spec):

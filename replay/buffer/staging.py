@@ -21,13 +21,13 @@ Jobs = collections.deque[Job | Deferred]
 class Converter:
     """A `convert` that leaves its arrays as they are, and hears when a batch is taken."""
 
-    is_light = False  # Whether it takes too little time to be worth a thread.
+    _is_quick = False  # Whether it takes too little time to be worth a thread.
 
     def __call__(self, array: Any) -> Any:
         """Converts one array, on any thread."""
         raise NotImplementedError
 
-    def hand_over(self, batch: Any) -> None:
+    def _hand_over(self, batch: Any) -> None:
         """Runs on the thread that takes a converted batch."""
 
 
@@ -51,17 +51,13 @@ class StagingArea(Readable):
         convert: Applied to each array on the worker, such as `replay.pytorch.ToDevice("cuda")`.
     """
 
-    def __init__(
-        self, memory: Any, depth: int = 1, convert: Callable[[Any], Any] | None = None
-    ) -> None:
+    def __init__(self, memory: Any, depth: int = 1, convert: Convert | None = None) -> None:
         self.memory = memory
         self._depth = whole_number("depth", depth)
         self._convert = convert
-        # The converters that leave their arrays alone, and those of them that take no time.
         is_dlpack = getattr(convert, "__name__", None) == "from_dlpack"
-        is_light = isinstance(convert, Converter) and convert.is_light
-        self._only_read = [convert] if is_dlpack or isinstance(convert, Converter) else []
-        self._light = [convert] if is_dlpack or is_light else []
+        self._convert_only_reads = is_dlpack or isinstance(convert, Converter)
+        self._convert_is_quick = is_dlpack or getattr(convert, "_is_quick", False)
         self._pace = Pace()
         self._source = memory if isinstance(memory, Source) else None
         self._areas = Areas() if self._source is None else self._source._areas
@@ -86,6 +82,11 @@ class StagingArea(Readable):
         """`memory.update`. The batches that are staged stay as they are."""
         self.wait()
         self.memory.update(keys, **values)
+
+    def update_priorities(self, keys: Any, priorities: Any) -> None:
+        """`memory.update_priorities`. The batches that are staged keep their rows and weights."""
+        self.wait()
+        self.memory.update_priorities(keys, priorities)
 
     def wait(self) -> None:
         """Waits until the worker has left a foreign `memory` alone. Call it before changing one.
@@ -122,11 +123,11 @@ class StagingArea(Readable):
 
     def _handed_over(self, batch: Any) -> Any:
         if isinstance(self._convert, Converter):
-            self._convert.hand_over(batch)
+            self._convert._hand_over(batch)
         return batch
 
     def _take(self, request: Request, convert: Convert | None) -> Any:
-        """The next batch. `convert` is for this one and for those that are staged after it."""
+        """The next batch. `convert` is the area's own, or None for a caller that wants arrays."""
         with self._areas.lock:
             if not request.method.startswith("sample"):  # Nothing can be read ahead of its keys.
                 self.wait()
@@ -189,7 +190,7 @@ class StagingArea(Readable):
             )
             return job
         plan = self._source._plan_request(request)
-        if (plan.is_cheap or self._pace.is_hurried) and (convert is None or convert in self._light):
+        if (plan.is_cheap or self._pace.is_hurried) and (convert is None or self._convert_is_quick):
             return Deferred(functools.partial(_stage, plan.finish, convert, False))
         return self._submit(plan.finish, convert)
 
@@ -197,7 +198,7 @@ class StagingArea(Readable):
         if self._worker is None:
             self._worker = Worker(self)
         # A checkpoint needs the arrays as they were drawn, and `convert` might change them.
-        keeps_copy = self._source is not None and convert not in self._only_read
+        keeps_copy = self._source is not None and not self._convert_only_reads
         return self._worker.submit(functools.partial(_stage, produce, convert, keeps_copy))
 
     def _snapshot(self) -> tuple[Any, ...]:

@@ -31,11 +31,11 @@ class Updates:
     def write(self, keys: Any, values: Mapping[str, Any]) -> None:
         """Rewrites rewards or extras."""
         keys = self._reader.keys(keys)
-        columns = self.checked(keys.shape, values)
+        columns = self._checked(keys.shape, values)
         slots, rows = self._held(keys, list(columns.values()))
         self._engine.rewrite(slots, dict(zip(columns, rows, strict=True)))
 
-    def checked(self, shape: tuple[int, ...], values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def _checked(self, shape: tuple[int, ...], values: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The values for keys of this shape, by column, each as `[N, ...]`."""
         schema = self._reader.schema
         known = [name for name in schema.specs if name not in _FIXED]

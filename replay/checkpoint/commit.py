@@ -12,9 +12,10 @@ from collections.abc import Iterable
 from typing import BinaryIO, Self
 
 from replay.checkpoint import background, manifest, names
-from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError
+from replay.checkpoint.errors import PROBLEMS
 from replay.checkpoint.manifest import Manifest
-from replay.util.folders import Folder, Location, open_folder
+from replay.util.folders import Folder, open_folder
+from replay.util.paths import Location
 
 
 class Transaction:
@@ -35,9 +36,11 @@ class Transaction:
                 _recover(self._folder)
 
     def create(self, item: str) -> contextlib.AbstractContextManager[BinaryIO]:
+        """A new file for an item, which counts only after `commit`."""
         return self._folder.create(names.temporary(self.save_id, names.file_of(item, self._suffix)))
 
     def commit(self, content: Manifest) -> None:
+        """Makes the files that `content` lists the checkpoint."""
         journal, data = names.journal(self._suffix), content.encode()
         if len(data) > manifest.MAX_BYTES:
             raise ValueError(
@@ -61,6 +64,7 @@ def _recover(folder: Folder) -> None:
 
 
 def _finish(folder: Folder, suffix: str, content: Manifest) -> None:
+    """The steps after the commit. Repeating any of them does no harm."""
     folder.sync()
     present, files = folder.names(), [names.file_of(item, suffix) for item in content.items]
     keep = {*files, names.journal(suffix), names.manifest(suffix)}
@@ -80,7 +84,7 @@ def _finish(folder: Folder, suffix: str, content: Manifest) -> None:
 def _read(folder: Folder, name: str) -> Manifest | None:
     try:
         return manifest.read(folder, name)
-    except (FileNotFoundError, DamagedCheckpointError, CheckpointMismatchError):
+    except PROBLEMS:
         return None
 
 
@@ -102,15 +106,8 @@ def _remove(folder: Folder, suffix: str, items: Iterable[str] = ()) -> None:
 
 
 def remove(directory: Location, suffix: int | str) -> None:
-    """Deletes a replay checkpoint, or what is left of it. No other process may be saving there."""
+    """`checkpoint.remove`, for a checkpoint without shards."""
     folder = open_folder(directory)
     background.wait_for(folder)
     _recover(folder)
     _remove(folder, names.check_suffix(suffix))
-
-
-def list_checkpoints(directory: Location) -> list[str]:
-    """The suffixes that have any replay file in a folder, whole or not, lowest number first."""
-    files = filter(names.is_standard, open_folder(directory).names())
-    suffixes = {names.split(name)[1] for name in files}
-    return sorted(suffixes, key=lambda text: (int(text) if text.isdecimal() else -1, text))

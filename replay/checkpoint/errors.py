@@ -16,7 +16,12 @@ class CheckpointMismatchError(ValueError):
     """A checkpoint is whole, but does not fit the buffer that was to load it."""
 
 
+# All that a checkpoint's own files can be blamed for.
+PROBLEMS = FileNotFoundError, DamagedCheckpointError, CheckpointMismatchError
+
+
 def damaged(path: str, reason: object) -> DamagedCheckpointError:
+    """The error for a damaged file."""
     return DamagedCheckpointError(f"Damaged file: {path} ({reason})")
 
 
@@ -56,6 +61,8 @@ def reading(path: str) -> Iterator[None]:
 
 
 class MissingFileError(FileNotFoundError):
+    """A file of a checkpoint is not there. Its text is the one that Dopamine gives."""
+
     def __init__(self, path: str) -> None:
         super().__init__(errno.ENOENT, "Missing file", path)
 

@@ -19,7 +19,7 @@ from replay.util.folders import Folder
 MAX_ITEM_BYTES = 1 << 30
 MAX_PICKLE_BYTES = 64 << 20
 
-Blocks = Iterator[tuple[int, np.ndarray]]
+Pieces = Iterator[tuple[int, np.ndarray]]  # Runs of rows, each after the number of its first.
 
 
 class File(abc.ABC):
@@ -30,6 +30,7 @@ class File(abc.ABC):
         self.path = folder.path(shown_as)
 
     def size(self) -> int:
+        """Its bytes on disk."""
         with reading(self.path):
             return self._folder.size(self._name)
 
@@ -46,11 +47,12 @@ class File(abc.ABC):
         """Checks all of the file, in little memory."""
 
     @abc.abstractmethod
-    def blocks(self, wanted: list[range] | None = None) -> Blocks:
+    def blocks(self, wanted: list[range] | None = None) -> Pieces:
         """A column in pieces, each with its first row's number. `wanted` rows are sorted."""
 
     @forks.cached_property
     def header(self) -> npy.Header:
+        """The npy header, if the file is large enough for the array that it declares."""
         with reading(self.path):
             header = npy.read_header(self.start())
             if header.data_bytes > members.MAX_RATIO * self.size():
@@ -58,6 +60,7 @@ class File(abc.ABC):
             return header
 
     def column_header(self) -> npy.Header:
+        """`header`, for a file that must hold a column of rows."""
         header = self.header
         with reading(self.path):
             if not header.shape or (header.fortran_order and len(header.shape) > 1):
@@ -67,7 +70,8 @@ class File(abc.ABC):
         return header
 
     def array(self) -> np.ndarray:
-        size = self.header.size + self.header.data_bytes
+        """The whole content as an array."""
+        size = self.header.file_bytes
         with reading(self.path):
             if size > MAX_ITEM_BYTES:
                 raise _too_large(MAX_ITEM_BYTES)
@@ -84,14 +88,16 @@ class ListedFile(File):
         super().__init__(folder, name, shown_as)
         self._members = listed
 
-    def _compressed(self, wanted: Callable[[int], bool]) -> Iterator[tuple[int, bytes, Member]]:
+    def _compressed(
+        self, wanted: Callable[[int], bool] = lambda _: True
+    ) -> Iterator[tuple[int, bytes, Member]]:
+        """The number, the bytes and the listing of each member that is `wanted` by number."""
         size = self.size()
         if size != (expected := sum(member.size for member in self._members)):
             raise ValueError(f"it has {size:,} bytes, and the manifest says {expected:,}")
         for member in self._members:
-            if max(member.size, member.raw_size) > min(
-                members.MAX_RATIO * member.size, MAX_ITEM_BYTES
-            ):
+            most = min(members.MAX_RATIO * member.size, MAX_ITEM_BYTES)
+            if max(member.size, member.raw_size) > most:
                 raise ValueError(f"the manifest says that a member holds {member.raw_size:,} bytes")
         with self._folder.open(self._name) as file:
             offset = 0
@@ -102,9 +108,7 @@ class ListedFile(File):
                 offset += member.size
 
     def _inflated(self) -> Iterator[bytes]:
-        return (
-            members.inflate(data, member) for _, data, member in self._compressed(lambda _: True)
-        )
+        return (members.inflate(data, member) for _, data, member in self._compressed())
 
     def start(self) -> bytes:
         with reading(self.path):
@@ -121,7 +125,7 @@ class ListedFile(File):
 
     def verify(self) -> None:
         with reading(self.path):
-            for _, data, member in self._compressed(lambda _: True):
+            for _, data, member in self._compressed():
                 members.check(data, member)
 
     def column_header(self) -> npy.Header:
@@ -132,7 +136,7 @@ class ListedFile(File):
                 raise ValueError(f"its members do not add up to shape {header.shape}")
         return header
 
-    def blocks(self, wanted: list[range] | None = None) -> Blocks:
+    def blocks(self, wanted: list[range] | None = None) -> Pieces:
         row_bytes = self.column_header().row_bytes
         sizes = [member.raw_size for member in self._members[1:]]
         edges = [0, *itertools.accumulate(size // row_bytes for size in sizes)]
@@ -153,6 +157,7 @@ class PlainFile(File):
     """A gzip file of which nothing is known but what it says itself."""
 
     def _pieces(self, first: int, rest: int, limit: int) -> Iterator[bytes]:
+        """The content: `first` bytes, and then `rest` at a time. It raises beyond `limit`."""
         with (
             self._folder.open(self._name) as file,
             igzip.GzipFile(fileobj=file, mode="rb") as stream,
@@ -177,20 +182,18 @@ class PlainFile(File):
             return content
 
     def verify(self) -> None:
-        size = self.header.size + self.header.data_bytes
+        size = self.header.file_bytes
         with reading(self.path):
             if sum(map(len, self._pieces(members.RAW_BYTES, members.RAW_BYTES, size))) < size:
                 raise ValueError(f"it declares shape {self.header.shape}, but holds less")
 
-    def blocks(self, wanted: list[range] | None = None) -> Blocks:
+    def blocks(self, wanted: list[range] | None = None) -> Pieces:
         header = self.column_header()
         step = max(1, members.RAW_BYTES // max(1, header.row_bytes))
         end = header.shape[0] if wanted is None else max((rows.stop for rows in wanted), default=0)
         with reading(self.path):
-            pieces = self._pieces(
-                header.size, step * header.row_bytes, header.size + header.data_bytes
-            )
-            next(pieces)
+            pieces = self._pieces(header.size, step * header.row_bytes, header.file_bytes)
+            next(pieces)  # The header.
             yield from zip(range(0, end, step), map(self._rows, pieces), strict=False)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from replay.checkpoint import names, npy
 from replay.checkpoint.dopamine_flags import rebuild_flags
 from replay.checkpoint.errors import CheckpointMismatchError, damaged, reading
-from replay.checkpoint.files import Blocks, File
+from replay.checkpoint.files import File, Pieces
 from replay.checkpoint.saved import Dopamines, Ours
 from replay.core.engine import Engine
 from replay.core.episodes import START, UNKNOWN
@@ -105,7 +105,7 @@ class CheckedLoad:
             self._lost_starts = self._find_lost_starts(saved)
         if priorities is not None:
             file = self._scalar_column(names.PRIORITIES, np.float64)
-            self._priorities: Iterable[tuple[int, np.ndarray]] = file.blocks(self._sources)
+            self._priorities: Pieces = file.blocks(self._sources)
             self._check_priorities(file.blocks(self._sources), saved.state["largest_priority"])
 
     def _find_lost_starts(self, saved: Ours) -> np.ndarray:
@@ -140,8 +140,8 @@ class CheckedLoad:
         self._cuts = saved.cuts(self._layout.capacity)
         if self._engine.priorities is not None:
             leaves, largest = saved.priorities(self._layout.capacity)
-            self._priorities = [(0, leaves)]
-            self._check_priorities(self._priorities, largest)
+            self._priorities = iter([(0, leaves)])
+            self._check_priorities([(0, leaves)], largest)
 
     def _check_priorities(self, blocks: Iterable[tuple[int, np.ndarray]], largest: Any) -> None:
         priorities = self._engine.priorities
@@ -151,20 +151,18 @@ class CheckedLoad:
             for _, block in blocks:
                 priorities.check_many(block, block.shape)
 
-    def _pieces(self, blocks: Iterable[tuple[int, np.ndarray]]) -> Blocks:
+    def _pieces(self, blocks: Iterable[tuple[int, np.ndarray]]) -> Pieces:
         """The rows that are kept, each run with the slot that it goes to."""
         for first, block in blocks:
-            start = max(
-                0, bisect.bisect_right(self._spans, first, key=lambda span: span.source) - 1
-            )
-            for source, target, length in self._spans[start:]:
+            later = bisect.bisect_right(self._spans, first, key=lambda span: span.source)
+            for source, target, length in self._spans[max(0, later - 1) :]:
                 low, high = max(source, first), min(source + length, first + len(block))
                 if source >= first + len(block):
                     break
                 if low < high:
                     yield target + low - source, block[low - first : high - first]
 
-    def _blocks(self, name: str) -> Blocks:
+    def _blocks(self, name: str) -> Pieces:
         field = self._engine.ring.fields[name]
         for slot, rows in self._pieces(self._columns[name].blocks(self._sources)):
             same = rows.dtype == npy.on_disk(field.dtype)
@@ -222,7 +220,7 @@ class CheckedLoad:
                 engine.episodes.cut(stream)
 
 
-def _fill(target: Any, pieces: Blocks) -> None:
+def _fill(target: Any, pieces: Pieces) -> None:
     for slot, rows in pieces:
         target[slot : slot + len(rows)] = rows
 

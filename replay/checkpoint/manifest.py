@@ -23,6 +23,8 @@ class Member(NamedTuple):
 
 @dataclasses.dataclass
 class Manifest:
+    """A checkpoint's settings and small state, and the members of each item's file."""
+
     save_id: str
     settings: dict[str, Any]
     state: Any
@@ -35,6 +37,7 @@ class Manifest:
 
 
 def read(folder: Folder, name: str) -> Manifest:
+    """A manifest, after checking its checksum, version and form."""
     path = folder.path(name)
     with reading(path):
         body = sealed.loads(folder.read(name, MAX_BYTES))

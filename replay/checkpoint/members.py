@@ -55,6 +55,7 @@ def deflate(raw: Any, level: int) -> tuple[bytes, Member]:
 
 @functools.lru_cache(maxsize=16)
 def zeros(raw_size: int) -> tuple[bytes, Member]:
+    """The member for rows that were never written."""
     return deflate(bytes(raw_size), 6)
 
 
@@ -74,6 +75,7 @@ def _listed(data: bytes, raw_size: int) -> tuple[bytes, Member]:
 
 
 def check(data: bytes, member: Member) -> None:
+    """Raises ValueError unless `data` is the member that a manifest lists."""
     if len(data) != member.size or isal_zlib.crc32(data) != member.crc:
         raise ValueError("its checksum is not the one in the manifest")
     if int.from_bytes(data[-4:], "little") != member.raw_size % 2**32:
@@ -81,6 +83,7 @@ def check(data: bytes, member: Member) -> None:
 
 
 def inflate(data: bytes, member: Member) -> bytes:
+    """A member's content. It takes no more memory than the manifest says."""
     check(data, member)
     inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_GZIP)
     raw = inflater.decompress(data, member.raw_size + 1)

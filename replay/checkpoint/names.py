@@ -18,10 +18,12 @@ _TEMPORARY = re.compile(r"\.saving-[0-9a-f]{16}-.+\.part")
 
 
 def column(name: str) -> str:
+    """The item that holds a column."""
     return STORE_FILENAME_PREFIX + name
 
 
 def file_of(item: str, suffix: str) -> str:
+    """The name of an item's file, escaped and shortened to suit any file system."""
     if item in (FLAGS, STATE):
         return f"{item.strip('$')}_ckpt.{suffix}.bin"
     stem = _UNSAFE.sub(lambda match: urllib.parse.quote(match[0], ""), item).encode()
@@ -37,6 +39,7 @@ def manifest(suffix: str) -> str:
 
 
 def journal(suffix: str) -> str:
+    """The manifest's name while its files are still being moved into place."""
     return f"journal_ckpt.{suffix}.json"
 
 
@@ -63,6 +66,7 @@ def is_standard(name: str) -> bool:
 
 
 def check_suffix(suffix: object) -> str:
+    """A caller's checkpoint number or suffix as text, or a ValueError."""
     text = str(suffix)
     if not text or _UNSAFE.search(text):
         raise ValueError(f"A checkpoint's suffix must fit in a file name, got {suffix!r}.")

@@ -15,6 +15,8 @@ MAX_HEADER_BYTES = 10_100
 
 
 class Header(NamedTuple):
+    """What an npy file says of its array."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     fortran_order: bool
@@ -23,6 +25,10 @@ class Header(NamedTuple):
     @property
     def data_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def file_bytes(self) -> int:
+        return self.size + self.data_bytes
 
     @property
     def row_bytes(self) -> int:
@@ -48,6 +54,7 @@ def encode(array: np.ndarray) -> bytes:
 
 
 def read_header(start: bytes, objects: bool = False) -> Header:
+    """Parses the first bytes of a file. An array of objects is refused, unless `objects`."""
     file = io.BytesIO(start)
     readers = {(1, 0): npy_format.read_array_header_1_0, (2, 0): npy_format.read_array_header_2_0}
     if (version := npy_format.read_magic(file)) not in readers:

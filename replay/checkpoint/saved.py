@@ -13,7 +13,8 @@ from replay.checkpoint.files import MAX_ITEM_BYTES, MAX_PICKLE_BYTES, File, List
 from replay.checkpoint.reuse import Earlier
 from replay.core.fields import Field
 from replay.util import forks
-from replay.util.folders import Folder, Location, open_folder
+from replay.util.folders import Folder, open_folder
+from replay.util.paths import Location
 from replay.util.trees import dtype_named
 
 # The `kind` of a checkpoint of single rows, as Dopamine's are, and of one of whole transitions.
@@ -72,7 +73,8 @@ class Saved(abc.ABC):
         """Raises FileNotFoundError if the item is not there."""
 
     @abc.abstractmethod
-    def layout(self) -> Layout: ...
+    def layout(self) -> Layout:
+        """How its rows are arranged."""
 
     def column(self, item: str, layout: Layout) -> File:
         """The file of an item that has a row for each slot."""
@@ -117,6 +119,7 @@ class Ours(Saved):
         return Earlier(self.folder.absolute(), self.suffix, self._manifest.items, level)
 
     def require_settings(self, settings: dict[str, Any]) -> None:
+        """Raises unless it was saved with these settings."""
         for name, value in settings.items():
             if (saved := self.settings.get(name)) != value:
                 raise CheckpointMismatchError(
@@ -133,6 +136,7 @@ class Ours(Saved):
 
     @forks.cached_property
     def state(self) -> dict[str, Any]:
+        """The counters, the generator's state, and what the front door added."""
         data = self.file(names.STATE).read(MAX_ITEM_BYTES)
         with reading(self.manifest_path):
             return trees.decode(self._manifest.state, data)

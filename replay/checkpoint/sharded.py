@@ -12,14 +12,10 @@ from typing import Any
 
 from replay.checkpoint import background, names, survey
 from replay.checkpoint import commit as single
-from replay.checkpoint.errors import (
-    CheckpointMismatchError,
-    DamagedCheckpointError,
-    reading,
-    require_version,
-)
+from replay.checkpoint.errors import PROBLEMS, reading, require_version
 from replay.util import sealed
-from replay.util.folders import Folder, Location, open_folder
+from replay.util.folders import Folder, open_folder
+from replay.util.paths import Location
 
 FORMAT = "staged-replay shards"
 VERSION = 1
@@ -45,6 +41,7 @@ class Index:
 
 
 def folders(directory: Location, suffix: str, save_id: str, num_shards: int) -> list[str]:
+    """The folder in which each shard keeps its part of a save."""
     folder = open_folder(directory)
     return [folder.path(f"shards_ckpt.{suffix}.{save_id}-{shard}") for shard in range(num_shards)]
 
@@ -61,6 +58,7 @@ def commit(directory: Location, suffix: str, index: Index) -> None:
 
 
 def read(directory: Location, suffix: str) -> Index:
+    """The index of a checkpoint, checked."""
     folder = open_folder(directory)
     name = _index_name(suffix)
     with reading(folder.path(name)):
@@ -83,7 +81,9 @@ def read(directory: Location, suffix: str) -> Index:
 
 def list_checkpoints(directory: Location) -> list[str]:
     """The suffixes that have any replay file in a folder, whole or not, lowest number first."""
-    suffixes = {*_suffixes(directory), *single.list_checkpoints(directory)}
+    suffixes = _suffixes(directory)
+    files = filter(names.is_standard, open_folder(directory).names())
+    suffixes |= {names.split(name)[1] for name in files}
     return sorted(suffixes, key=lambda text: (int(text) if text.isdecimal() else -1, text))
 
 
@@ -100,7 +100,7 @@ def verify(directory: Location, suffix: int | str) -> list[str]:
     """Reads every file of a checkpoint, and returns a message for each that is missing or bad."""
     try:
         parts = _parts(directory, str(suffix))
-    except (FileNotFoundError, DamagedCheckpointError, CheckpointMismatchError) as error:
+    except PROBLEMS as error:
         return [str(error)]
     return [problem for part in parts for problem in survey.verify(part, suffix)]
 
@@ -138,6 +138,7 @@ def _index_name(suffix: str) -> str:
 
 
 def _suffixes(directory: Location) -> set[str]:
+    """Those of the sharded checkpoints in a folder."""
     background.wait_for(folder := open_folder(directory))
     matches = map(_PART.fullmatch, folder.names())
     return {match["suffix"] for match in matches if match}

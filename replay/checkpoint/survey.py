@@ -8,25 +8,24 @@ import numpy as np
 
 from replay.checkpoint import names
 from replay.checkpoint.dopamine_flags import derive_flags, end_flags
-from replay.checkpoint.errors import CheckpointMismatchError, DamagedCheckpointError, reading
-from replay.checkpoint.files import MAX_ITEM_BYTES, Blocks
+from replay.checkpoint.errors import PROBLEMS, CheckpointMismatchError, reading
+from replay.checkpoint.files import MAX_ITEM_BYTES, Pieces
 from replay.checkpoint.saved import MAIN, TRANSITIONS, Dopamines, Layout, Ours, open_checkpoint
 from replay.core.episodes import FINAL, OPEN, START, STEP, TERMINAL
 from replay.core.priorities import Priorities
 from replay.core.ring import overlaps, written_slots
-from replay.util.folders import Location
+from replay.util.paths import Location
 
-_PROBLEMS = (FileNotFoundError, DamagedCheckpointError, CheckpointMismatchError)
 _ROWS_AT_ONCE = 1 << 18
 _MOST_ROWS = MAX_ITEM_BYTES // 8  # A summary holds a byte of flags for each.
 _ALWAYS_STORED = tuple(map(names.column, ("observation", "action", "reward", "terminal")))
 
 
 def verify(directory: Location, suffix: int | str) -> list[str]:
-    """Reads every file of a checkpoint, and returns a message for each that is missing or bad."""
+    """`checkpoint.verify`, for a checkpoint without shards."""
     try:
         saved = open_checkpoint(directory, suffix)
-    except _PROBLEMS as error:
+    except PROBLEMS as error:
         return [str(error)]
     items = saved.items
     if isinstance(saved, Dopamines):
@@ -40,7 +39,7 @@ def verify(directory: Location, suffix: int | str) -> list[str]:
 def _problem(check: Callable[..., None], *args: Any) -> str | None:
     try:
         check(*args)
-    except _PROBLEMS as error:
+    except PROBLEMS as error:
         return str(error)
     return None
 
@@ -63,11 +62,7 @@ def _verify_together(saved: Ours | Dopamines) -> None:
 
 
 def describe(directory: Location, suffix: int | str) -> dict[str, Any]:
-    """A checkpoint's fields, fill, episodes, returns and sizes, as JSON values.
-
-    `episodes` counts those that have ended. `returns` is over those that are held from start to
-    end, with the components of a vector reward added up.
-    """
+    """`checkpoint.describe`, for a checkpoint without shards."""
     saved = open_checkpoint(directory, suffix)
     layout = saved.layout()
     columns = {name: saved.column(names.column(name), layout) for name in saved.columns}
@@ -161,7 +156,7 @@ def _count(saved: Ours | Dopamines, layout: Layout) -> _Tally:
     return tally
 
 
-def _rewards(saved: Ours | Dopamines, layout: Layout, wanted: list[range]) -> Blocks:
+def _rewards(saved: Ours | Dopamines, layout: Layout, wanted: list[range]) -> Pieces:
     """One number for each row. Without a column of rewards they are zeros."""
     if "reward" not in saved.columns:
         for first in range(0, layout.capacity, _ROWS_AT_ONCE):
@@ -172,7 +167,7 @@ def _rewards(saved: Ours | Dopamines, layout: Layout, wanted: list[range]) -> Bl
         yield first, rows.view(dtype).real.astype(float).sum(1)
 
 
-def _blocks(saved: Ours | Dopamines, item: str, layout: Layout, wanted: list[range]) -> Blocks:
+def _blocks(saved: Ours | Dopamines, item: str, layout: Layout, wanted: list[range]) -> Pieces:
     """An item's rows, each of them flat."""
     file = saved.column(item, layout)
     with reading(file.path):

@@ -34,10 +34,11 @@ NO_LOCK = contextlib.nullcontext()
 # Arguments that are kept as `_<name>`. These are read on each use, so assigning them takes effect.
 _LIVE = {"batch_size", "max_sample_attempts", "checkpoint_duration", "keep_every"}
 _LIVE |= {"compression_level"}
-# Assigning one of these cannot.
+# These are kept too, but are fixed once the buffer is built.
 _FIXED = {"observation_shape", "observation_dtype", "action_shape", "action_dtype", "reward_shape"}
 _FIXED |= {"reward_dtype", "terminal_dtype", "extra_storage_types", "num_actions"}
 _FIXED |= {"stack_size", "replay_capacity", "update_horizon", "gamma"}
+# Assigning one of these attributes warns that it has no effect.
 _NO_EFFECT = {f"_{name}" for name in _FIXED - {"num_actions"}}
 _NO_EFFECT |= {"gamma", "update_horizon", "stack_size", "replay_capacity", *_LIVE}
 
@@ -73,9 +74,8 @@ class DopamineBuffer(Source, Readable):
             **{name: given[name] for name in ("update_horizon", "gamma", "num_streams", "seed")},
             **{name: given[name] for name in ("storage", "storage_dir")},
         )
-        self._plain_buffer = ReplayBuffer._around(
-            schema, engine, self._batch_size, given.get("beta", 0)
-        )
+        beta = given.get("beta", 0)
+        self._plain_buffer = ReplayBuffer._around(schema, engine, self._batch_size, beta)
         self._areas = self._plain_buffer._areas
         self._reader = self._plain_buffer._reader
         self._sample_defaults = given["sample_defaults"]
@@ -128,8 +128,7 @@ class DopamineBuffer(Source, Readable):
 
     def __len__(self) -> int:
         """The steps held, without padding and final rows."""
-        if self._assignable.unsettled:
-            self._assignable.settle()
+        self._assignable.settle()
         return len(self._plain_buffer)
 
     def __bool__(self) -> bool:
@@ -201,7 +200,7 @@ class DopamineBuffer(Source, Readable):
         if stream or type(stream) is not int:
             stream = self._engine.ring.check_stream(stream)
         with self._lock or NO_LOCK:
-            if self._assignable.unsettled:
+            if self._assignable.unsettled:  # Spares most adds a call.
                 self._assignable.settle()
             if self._is_patched or type(self)._check_add_types is not _CHECK_ADD_TYPES:
                 self._check_add_types(*given)
@@ -229,8 +228,7 @@ class DopamineBuffer(Source, Readable):
             adding.add_each(self, given, episode_end, streams)
             return
         with self._lock or NO_LOCK:
-            if self._assignable.unsettled:
-                self._assignable.settle()
+            self._assignable.settle()
             self._engine.add_many(streams, *intake.rows(given, episode_end, len(streams)))
 
     def end_episode(self, final_observation: Any, stream: int = 0) -> None:
@@ -239,8 +237,7 @@ class DopamineBuffer(Source, Readable):
         If the final observation is lost, pass None: the last step's observation becomes the final
         one, and that step is dropped.
         """
-        if self._assignable.unsettled:
-            self._assignable.settle()
+        self._assignable.settle()
         stream = self._engine.ring.check_stream(stream)
         is_held = self._held is not None and self._held.is_open(stream)
         if not (is_held or self._engine.episodes.is_open(stream)):
@@ -363,15 +360,11 @@ class DopamineBuffer(Source, Readable):
 
     def get_observation_stack(self, index: int) -> Any:
         """The stack of frames that ends at a slot, oldest first, as a batch would hold it."""
-        schema = self._schema
-        frames = (
-            self._rows_up_to(leaf.frame.name, index, leaf.stack or 1) for leaf in schema.leaves
-        )
-        stacks = (
-            schema.join(leaf, rows[None])[0]
-            for leaf, rows in zip(schema.leaves, frames, strict=True)
-        )
-        return nest.pack(schema.specs["observation"], stacks)
+        stacks = []
+        for leaf in self._schema.leaves:
+            frames = self._rows_up_to(leaf.frame.name, index, leaf.stack or 1)
+            stacks.append(self._schema.join(leaf, frames[None])[0])
+        return nest.pack(self._schema.specs["observation"], stacks)
 
     def get_terminal_stack(self, index: int) -> np.ndarray:
         """The terminal flags of the stack that ends at a slot."""

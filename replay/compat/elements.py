@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.buffer.schema import ReplayElement, Schema, Spec, Stacking, specs_of
+from replay.buffer.schema import ReplayElement, Schema, Spec, Stacking, require_distinct, specs_of
 from replay.core.recipes import AFTER, Element, Recipe
 from replay.util import nest
 
@@ -17,10 +17,7 @@ class RowSchema(Schema):
     """A schema whose rows have a `terminal` column, and whose batches hold Dopamine's tuple too."""
 
     def __init__(self, elements: Sequence[ReplayElement], stacking: Stacking) -> None:
-        names = [element[0] for element in elements]
-        if len(set(names)) < len(names):
-            twice = max(names, key=names.count)
-            raise ValueError(f"Two stored elements are named {twice!r}. Rename one.")
+        require_distinct([element[0] for element in elements])
         values = {name: Spec(shape, dtype) for name, shape, dtype in elements}
         given = values.pop("observation")
         plain = not isinstance(given.shape, Mapping)
@@ -74,6 +71,6 @@ class RowSchema(Schema):
         built_in |= {"terminal": declared("terminal"), "indices": ((count,), np.int32)}
         elements = built_in | {name: declared(name) for name in extras}
         listed = [ReplayElement(name, *elements[name]) for name in (*built_in, *extras)]
-        return (
-            listed + [ReplayElement("sampling_probabilities", (count,), np.float32)] * prioritized
-        )
+        if prioritized:
+            listed.append(ReplayElement("sampling_probabilities", (count,), np.float32))
+        return listed

@@ -24,8 +24,7 @@ def save(
     wait: bool = True,
 ) -> Future[None] | None:
     """Saves one of Dopamine's classes, whose locks the caller holds."""
-    if owner._assignable.unsettled:
-        owner._assignable.settle()
+    owner._assignable.settle()
     items: dict[str, Iterable[bytes]] = {
         name: [writer.encode_attribute(name, value)] for name, value in attributes.items()
     }

@@ -30,8 +30,7 @@ class Sampling:
         self.reader = owner._reader
         if not self._replaced.isdisjoint(overrides.VALIDITY):
             self.reader = Reader(self._engine, owner._schema, self._ask_override)
-        if owner._assignable.unsettled:
-            owner._assignable.settle()
+        owner._assignable.settle()
 
     # The calls that `ReplayBuffer` has too.
 

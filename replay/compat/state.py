@@ -21,7 +21,7 @@ _SLOTS_AT_ONCE = 1 << 18
 
 
 class AssignableState:
-    """Counters, columns and episode ends. While `unsettled`, call `settle` before using the engine.
+    """Counters, columns and episode ends. Call `settle` before using the engine.
 
     `has_zero_padding` says whether padding rows can be told by their zeros, as rebuilding needs.
     """
@@ -105,7 +105,9 @@ class AssignableState:
         return itertools.chain([self._cuts] if self.unsettled else [], blocks)
 
     def settle(self) -> None:
-        """Works out the episodes from what was assigned."""
+        """Works out the episodes from what was assigned, if anything was."""
+        if not self.unsettled:
+            return
         with self._engine.lock:
             for name, rows in self.wrong_columns.items():
                 shape = self._engine.ring.fields[name].shape
@@ -113,7 +115,7 @@ class AssignableState:
                     f"The loaded checkpoint does not fit this buffer: its {name} has shape "
                     f"{rows.shape}, but rows here have shape {shape}."
                 )
-            if self.unsettled:
+            if self.unsettled:  # Another thread may have come first.
                 rebuild_flags(self._engine, self._cuts, self._engine.padding)
             self.unsettled = False
 

@@ -28,9 +28,9 @@ def invalid_range(
 
 def strictly_valid(engine: Engine, slots: np.ndarray) -> np.ndarray:
     """Which slots the tuple may start from."""
-    rows = engine.episodes.flags, engine.ring.counts, engine.ring.stream_capacity
+    windows = engine.windows
     result = np.empty(len(slots), np.bool_)
-    _strictly_valid(*rows, engine.windows.stack_size, engine.windows.horizon, slots, result)
+    _strictly_valid(*windows.rows, windows.stack_size, windows.horizon, slots, result)
     return result
 
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from replay.core import trajectories
-from replay.core.gather import NO_ROW, Gather, Move
+from replay.core.gather import Gather
 from replay.core.helper import Helper
 from replay.core.jit import prepared
+from replay.core.moves import NO_ROW, Move
 from replay.core.outputs import Outputs
 from replay.core.recipes import FIRST, LAST, Recipe
 from replay.core.ring import Ring
@@ -81,7 +82,7 @@ class Batch:
         return self.arrays
 
     def _fill_part(self, part: int, parts: int) -> None:
-        """A method, so that the helper keeps the batch's memory in use if the caller is gone."""
+        """A thread that holds this method holds the batch, so its arrays are not reused yet."""
         self._space.gather.run_part(part, parts)
 
 
@@ -181,7 +182,7 @@ class Workspace:
         self._prepare_gathering(ring, recipe, self.outputs.arrays[len(fields) :])
 
     def draw(self) -> bool:
-        """Locates the drawable slots of the sampler's first round. Too few leave no trace."""
+        """Locates the drawable slots of the sampler's first round. If too few, undoes the draw."""
         fractions, _, choose = self._first_round
         self._randomness.generator().random(out=fractions)
         if choose() and self._locate_first_round():

@@ -9,11 +9,11 @@ import numpy as np
 
 from replay.core.memory import address_of
 
-# Fills entries from the first so many rows.
+# `encode(count)` fills the entries of the first `count` rows.
 Encode = Callable[[int], object]
-# Does the lines of some moves, from the first number up to the second. It has scratch memory, so
-# only one thread may run it at a time.
-Reader = Callable[[int, int], None]
+# A column's *reader*. `read(first, stop)` copies those lines of some moves' grids into a batch. It
+# has scratch memory, so only one thread may run it at a time.
+ReadLines = Callable[[int, int], None]
 
 
 class Codec(Protocol):
@@ -33,7 +33,7 @@ class Codec(Protocol):
         `rows` are `[N, bytes]`. The function returns False if memory is out.
         """
 
-    def reader(self, moves: Sequence[Any]) -> Reader:
+    def reader(self, moves: Sequence[Any]) -> ReadLines:
         """The reader for some `Move`s out of this column."""
 
 

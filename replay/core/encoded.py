@@ -14,7 +14,7 @@ from replay.core.fields import Field
 from replay.core.jit import kernel
 from replay.core.memory import address_of
 
-MIN_ROW_BYTES = 256  # Below this, the entries would cost noise more than a tenth of its size.
+MIN_ROW_BYTES = 256  # Smaller rows stay plain: one of noise would grow by more than a tenth.
 _BYTES_AT_ONCE = 1 << 20
 
 

@@ -81,8 +81,8 @@ class Engine:
         self.clock = 0  # Rises with each change, by at least the rows added to any one stream.
         self._pinned: list[tuple[int, Batch]] = []
         self._snapshot: Snapshot | None = None
-        self._snapshot_deadline = math.inf  # Up to this time on the clock, adds leave it whole.
-        self._deadline = math.inf  # Up to this one, they overwrite no pinned row either.
+        self._snapshot_deadline = math.inf  # Up to this `clock`, adds leave the snapshot whole.
+        self._deadline = math.inf  # Up to this `clock`, they overwrite no pinned row either.
         self._lent: set[str] = set()  # The columns whose arrays a caller may hold.
         forks.on_fork(self._after_fork)
         self._planners: dict[Hashable, Planner] = {}
@@ -273,7 +273,7 @@ class Engine:
         self.clock += 1
 
     def _before_edit(self, names: Iterable[str], slots: np.ndarray | None = None) -> None:
-        """Lets all who still need these rows, or any rows, of some columns have them first."""
+        """Lets pinned batches and the snapshot copy these slots first, or all if None."""
         self._fill_pinned(math.inf)
         if self._snapshot is not None:
             for name in names:

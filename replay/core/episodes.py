@@ -52,10 +52,6 @@ class Episodes:
         """Whether the stream's newest row is a step whose episode goes on."""
         return self.flags.item(self._ring.newest(stream)) & _GOING == STEP
 
-    def are_open(self, streams: np.ndarray) -> np.ndarray:
-        """`is_open` for many streams."""
-        return self.flags[self._ring.newest_slots()[streams]] & _GOING == STEP
-
     def cut(self, stream: int) -> None:
         """Ends the stream's episode at its newest row, which becomes or stays the final one."""
         slot = self._ring.newest(stream)

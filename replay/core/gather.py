@@ -5,11 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replay.core.columns import Codec, Place, Reader
+from replay.core.columns import Codec, Place, ReadLines
 from replay.core.fields import Field
-from replay.core.moves import NO_ROW as NO_ROW
-from replay.core.moves import Move as Move
-from replay.core.moves import in_turn, plain_reader
+from replay.core.moves import Move, in_turn, plain_reader
 
 _WORTH_A_THREAD = 3 << 19  # Bytes to copy. With fewer, waking it costs more than it saves.
 
@@ -39,7 +37,7 @@ class Gather:
             self._readers[part] = self._new_reader()
         self._readers[part](self._lines * part // parts, self._lines * (part + 1) // parts)
 
-    def _new_reader(self) -> Reader:
+    def _new_reader(self) -> ReadLines:
         return in_turn(
             [
                 codec.reader(moves) if codec else plain_reader(moves)

@@ -3,8 +3,8 @@
 import numpy as np
 
 from replay.core.episodes import FINAL, STEP
-from replay.core.gather import NO_ROW
 from replay.core.jit import kernel
+from replay.core.moves import NO_ROW
 from replay.core.scans import rows_after, rows_before
 from replay.core.windows import place_of, shift
 

@@ -17,6 +17,8 @@ from numba.np.unsafe.ndarray import to_fixed_tuple as to_fixed_tuple
 _CORE_CHECKSUMS = sorted(
     zlib.crc32(path.read_bytes()) for path in Path(__file__).parent.rglob("*.py")
 )
+# No checks for division by zero, and no entry point for C, which would only lengthen compiling.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "no_cfunc_wrapper": True}
 _entry_points: dict[Any, Callable[..., Any]] = {}
 
 if hasattr(os, "register_at_fork"):
@@ -35,12 +37,12 @@ def kernel(function: Callable[..., Any]) -> Any:
     need not win the GIL back from a busy thread, which takes milliseconds. It also counts no
     references to its arrays, which would cost more than most kernels' work.
     """
-    return _cached(numba.njit(error_model="numpy", _nrt=False)(function))
+    return _cached(numba.njit(**_OPTIONS, _nrt=False)(function))
 
 
 def long_kernel(function: Callable[..., Any]) -> Any:
     """A kernel that lets other threads run meanwhile. It may allocate."""
-    return _cached(numba.njit(error_model="numpy", nogil=True)(function))
+    return _cached(numba.njit(**_OPTIONS, nogil=True)(function))
 
 
 def inlined(function: Callable[..., Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from replay.core.columns import Place, Reader
+from replay.core.columns import Place, ReadLines
 from replay.core.fields import Field
 from replay.core.jit import inlined, long_kernel, prepared, to_fixed_tuple
 from replay.core.memory import LINE, address_of, copy_bytes, pointer, prefetch, weave
@@ -39,7 +39,7 @@ class Move(NamedTuple):
         return self.depth > 1 and 0 < self.width < self.field.nbytes
 
 
-def plain_reader(moves: Sequence[Move]) -> Reader:
+def plain_reader(moves: Sequence[Move]) -> ReadLines:
     """The reader for columns whose rows are an array."""
     zeros = np.zeros(max(move.field.nbytes for move in moves), np.uint8)
     return reader_of(moves, _copy, _interleaver, zeros)
@@ -47,7 +47,7 @@ def plain_reader(moves: Sequence[Move]) -> Reader:
 
 def reader_of(
     moves: Sequence[Move], copy: Any, interleaver: Callable[[int, int], Any], scratch: np.ndarray
-) -> Reader:
+) -> ReadLines:
     """Gives each move to the kernel `copy` or `interleaver(depth, width)`, in one call for each.
 
     A kernel takes a table of moves, `scratch`, and the reader's two numbers.
@@ -64,7 +64,7 @@ def reader_of(
     )
 
 
-def in_turn(readers: Sequence[Reader]) -> Reader:
+def in_turn(readers: Sequence[ReadLines]) -> ReadLines:
     """One reader that runs all of these."""
 
     def read(first: int, stop: int) -> None:

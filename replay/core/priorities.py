@@ -14,8 +14,8 @@ from replay.util.interrupts import see_through
 LARGEST_SO_FAR = -1.0  # In place of a new row's priority, until the row is stored.
 _LARGEST_MASS = 1e290  # Leaves room to sum any number of them.
 _ALL_LEVELS = 64
-# The summary: alpha, the largest priority so far, a mass that no positive one is below, how many
-# masses equal that, and whether the sums of the raw priorities are out of date.
+# The summary: alpha, the largest priority so far, a lower bound on the positive masses, how many
+# masses equal that bound, and whether the sums of the raw priorities are out of date.
 _ALPHA, _LARGEST, _SMALLEST, _SMALLEST_COUNT, _RAW_SUMS_STALE = range(5)
 
 

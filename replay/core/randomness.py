@@ -1,11 +1,14 @@
 """A buffer's own generator, and what becomes of it in a child process."""
 
 import warnings
+from typing import Any
 
 import numpy as np
 
 from replay.util import forks
 from replay.util.checks import optional_whole_number
+
+_FIRST_STATE = np.random.default_rng(0).bit_generator.state
 
 
 def make_generator(seed: int | None) -> np.random.Generator:
@@ -14,14 +17,17 @@ def make_generator(seed: int | None) -> np.random.Generator:
 
 
 class Randomness:
-    """Children would all draw the same batches. So each gets new entropy, or else is warned."""
+    """A generator that does not silently give every child process the same batches.
+
+    Without a seed, each child gets new entropy. With one, a child's first draw warns.
+    """
 
     def __init__(self, seed: int | None) -> None:
         seed = optional_whole_number("seed", seed, 0)
         self.is_seeded = seed is not None
         self._generator = make_generator(seed)
         self._must_warn = False
-        self.bits = self._generator.bit_generator  # Its `state` is what a checkpoint holds.
+        self.bits: Any = self._generator.bit_generator  # Its `state` is what a checkpoint holds.
         forks.free_in_children(self.bits.lock)
         forks.on_fork(self.after_fork)
 
@@ -43,9 +49,14 @@ class Randomness:
         self.is_seeded = seed is not None
         self._must_warn = False
 
+    def jump_to(self, fraction: float) -> None:
+        """Goes to a place in one fixed sequence of numbers, which is much quicker than `reseed`."""
+        self.bits.state = _FIRST_STATE
+        self.bits.advance(int(fraction * 2**53))
+
     def take_back(self, count: int) -> None:
         """Undoes the drawing of so many fractions."""
-        self.bits.advance(-count)  # type: ignore[attr-defined]
+        self.bits.advance(-count)
 
     def after_fork(self) -> None:
         """Runs in a child process."""

@@ -32,7 +32,7 @@ class Recipe(NamedTuple):
     sums: tuple[tuple[str, str], ...]  # The name of each discounted sum, and its column.
     terminal_dtype: np.dtype = np.dtype(np.uint8)
     stack_first: bool = False  # The stack's axis comes before a frame's axes.
-    # These two are for stacks of the full size.
+    # The next two need every stack to have the engine's `stack_size`.
     repeat_first: bool = False  # An episode's first frame stands in for those before it.
     newest_first: bool = False
     bare: bool = False  # Without `terminal`, `discount` and `keys`.

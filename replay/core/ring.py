@@ -76,6 +76,11 @@ class Ring(StreamNumbers):
         """The slots in use, for each stream."""
         return written_slots(self.counts, self.stream_capacity)
 
+    def in_order(self) -> list[np.ndarray]:
+        """The slots in use, for each stream and oldest first."""
+        counts = enumerate(self.counts.tolist())
+        return [slots_in_order(count, self.stream_capacity, stream) for stream, count in counts]
+
     def newest(self, stream: int) -> int:
         """The slot that a stream wrote last."""
         return stream * self.stream_capacity + (self.counts.item(stream) - 1) % self.stream_capacity

@@ -13,8 +13,9 @@ from replay.core.jit import kernel, prepared
 from replay.core.memory import prefetch
 from replay.core.priorities import Priorities
 from replay.core.randomness import Randomness
-from replay.core.ring import Ring, slots_in_order
+from replay.core.ring import Ring
 
+Accepts = Callable[[np.ndarray], np.ndarray]  # Says which of some slots may be drawn.
 _NO_SLOTS = np.empty(0, np.int64)
 
 
@@ -26,7 +27,7 @@ def accept_all(slots: np.ndarray) -> np.ndarray:
 class Rule(NamedTuple):
     """Which slots may be drawn."""
 
-    accepts: Callable[[np.ndarray], np.ndarray]
+    accepts: Accepts
     # How many of the oldest and of the newest rows of each stream are never acceptable.
     margins: tuple[int, int] = (0, 0)
     # After this many rejections a uniform sampler gives up. None means only if no slot will do.
@@ -41,7 +42,7 @@ class FirstRound(NamedTuple):
     choose: Callable[[], object]  # Turns the fractions into slots. False if there are none.
 
 
-def _with_spares(count: int) -> int:
+def with_spares(count: int) -> int:
     """How many slots to try, so that `count` of them are almost always acceptable."""
     return count + count // 4 + 4
 
@@ -59,7 +60,7 @@ class UniformSampler:
     def first_round(self, count: int) -> FirstRound:
         """Room for `count` slots, and some to spare."""
         ring = self._ring
-        fractions = np.empty(_with_spares(count))
+        fractions = np.empty(with_spares(count))
         slots = np.empty(len(fractions), np.int64)
         rows = ring.counts, ring.stream_capacity, 0, 0, self._ends
         return FirstRound(fractions, slots, prepared(_spread, *rows, fractions, slots))
@@ -70,7 +71,7 @@ class UniformSampler:
         accepts, (oldest, newest), limit = rule
         found = _NO_SLOTS
         tried = 0
-        size = count if accepts is accept_all else _with_spares(count)
+        size = count if accepts is accept_all else with_spares(count)
         while True:
             slots = np.empty(size, np.int64)
             fractions = self.randomness.generator().random(size)
@@ -99,9 +100,7 @@ class UniformSampler:
     def _draw_from_list(self, count: int, rule: Rule) -> np.ndarray:
         """For when acceptable slots are so rare that listing them costs less than guessing."""
         oldest, newest = rule.margins
-        size = self._ring.stream_capacity
-        counts = enumerate(self._ring.counts.tolist())
-        streams = (slots_in_order(added, size, stream) for stream, added in counts)
+        streams = self._ring.in_order()
         slots = np.concatenate([held[oldest : max(0, len(held) - newest)] for held in streams])
         slots = slots[rule.accepts(slots)]
         return self.randomness.generator().choice(slots, count) if len(slots) else slots

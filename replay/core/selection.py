@@ -3,17 +3,14 @@
 It guesses in ever larger rounds while that is cheap, and then lists the slots that will do.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from replay.core.engine import Engine
 from replay.core.episodes import STEP
 from replay.core.jit import kernel
-from replay.core.samplers import Rule
+from replay.core.samplers import Accepts, Rule, with_spares
 from replay.core.windows import shift
 
-Accepts = Callable[[np.ndarray], np.ndarray]
 _BLOCK = 256
 
 
@@ -30,7 +27,7 @@ def select(
     ring = engine.ring
     pool = _Pool(engine, ring.held() if newest is None else rows_of_newest(engine, newest))
     found = np.empty(0, np.int64)
-    size = count if engine.priorities else count + count // 4 + 4
+    size = count if engine.priorities else with_spares(count)
     tried = 0
     while pool.size and tried <= pool.size // 4:
         slots = pool.guess(size, stratified=not tried)
@@ -52,12 +49,6 @@ def select(
     if len(slots) < (1 if replace else count):
         return slots
     return engine.randomness.generator().choice(slots, count, replace, chances)
-
-
-def held_slots(engine: Engine) -> np.ndarray:
-    """Every slot in use, stream by stream and oldest first."""
-    pool = _Pool(engine, engine.ring.held())
-    return pool.slots(np.arange(pool.size))
 
 
 class _Pool:
@@ -86,9 +77,8 @@ class _Pool:
         slots = priorities.masses.find(fractions, stratified)
         slots = slots[slots < ring.num_streams * ring.stream_capacity]
         streams = slots // ring.stream_capacity
-        return slots[
-            (ring.counts[streams] - 1 - slots) % ring.stream_capacity < self._rows[streams]
-        ]
+        newer = (ring.counts[streams] - 1 - slots) % ring.stream_capacity
+        return slots[newer < self._rows[streams]]
 
 
 def rows_of_newest(engine: Engine, steps: int) -> np.ndarray:
@@ -98,7 +88,7 @@ def rows_of_newest(engine: Engine, steps: int) -> np.ndarray:
     if steps < streams:
         raise ValueError(f"newest must be at least the number of streams, {streams}; got {steps}.")
     rows = np.empty_like(ring.counts)
-    _count_back(engine.episodes.flags, ring.counts, ring.stream_capacity, steps // streams, rows)
+    _count_back(*engine.windows.rows, steps // streams, rows)
     return rows
 
 

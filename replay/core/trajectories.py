@@ -5,17 +5,18 @@ no final row, one is made up, with a frame of zeros, so that the terminal is not
 a trajectory is counted in halves: 2d is the row d after the anchor, and 2d + 1 a made-up row.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from replay.core.episodes import FINAL, OPEN, START, STEP, TERMINAL, Episodes
-from replay.core.gather import NO_ROW
 from replay.core.jit import inlined, kernel
+from replay.core.moves import NO_ROW
 from replay.core.ring import Ring
 from replay.core.scans import number_steps, plain_steps
 from replay.core.windows import history_of, place_of, shift
 
+_ANCHOR: Any = np.int64(0)  # With a plain 0, numba would compile each kernel below twice.
 _NOWHERE = 1 << 62
 
 
@@ -143,7 +144,7 @@ def _fit(
             continue
         _, first, older, newer = place_of(counts, size, slot)
         around = _Around(flags, slot, first, size, older, newer, stack, crosses)
-        if _history(around, 0) < 0:
+        if _history(around, _ANCHOR) < 0:
             result[i] = False
             continue
         stuck_at = _stuck_ahead(around, ahead)
@@ -157,9 +158,9 @@ def _fit(
 @kernel
 def _stuck_ahead(around: _Around, places: int) -> int:
     """How many rows on the walk ends, if that is before so many places; or else -1."""
-    if _plain_after(around, 0, places) == places:
+    if _plain_after(around, _ANCHOR, places) == places:
         return -1
-    place = 0
+    place = _ANCHOR
     for _ in range(places):
         following = _next(around, place)
         if following == _NOWHERE:
@@ -170,7 +171,7 @@ def _stuck_ahead(around: _Around, places: int) -> int:
 
 @kernel
 def _has_room_behind(around: _Around, places: int) -> bool:
-    place = 0
+    place = _ANCHOR
     for _ in range(places):
         place = _previous(around, place)
         if place == _NOWHERE:
@@ -206,7 +207,7 @@ def locate(
         stream, first, older, newer = place_of(counts, size, anchor)
         around = _Around(flags, anchor, first, size, older, newer, out.grids.shape[2], crosses)
         key = (counts[stream] - 1 - newer + key_offsets[stream]) * len(counts) + stream
-        place = 0
+        place = _ANCHOR
         line = lane * rows + burn_in
         while line < (lane + 1) * rows:
             _mark(around, place, key, len(counts), out, line)
@@ -214,7 +215,7 @@ def locate(
             _mark_plain(around, len(counts), out, line, plain)
             line += plain + 1
             place = place if place == _NOWHERE else _next(around, place + 2 * plain)
-        place = 0
+        place = _ANCHOR
         for line in range(lane * rows + burn_in - 1, lane * rows - 1, -1):
             place = place if place == _NOWHERE else _previous(around, place)
             _mark(around, place, key, len(counts), out, line)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from replay.core.episodes import CONTEXT, FINAL, OPEN, START, STEP, TERMINAL, Episodes
-from replay.core.gather import NO_ROW
 from replay.core.jit import inlined, kernel, prepared
 from replay.core.memory import LINE, prefetch
+from replay.core.moves import NO_ROW
 from replay.core.ring import Ring
 
-# The ways to locate start slots. A literal stack or window is simply the neighbouring slots.
+# The ways to locate start slots. Stacks and windows stop at an episode's edges; or they are simply
+# the neighbouring slots, as in Dopamine's tuple; or slots that cannot be drawn are passed over.
 WITHIN_EPISODES, LITERALLY, SKIPPING_UNDRAWABLE = range(3)
 
 Window = tuple[int, float]  # The horizon, and gamma.
@@ -25,7 +26,7 @@ _KERNEL_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQfdFD"))
 
 
 class Located(NamedTuple):
-    """What is worked out for N start slots, after the window that it is worked out for."""
+    """A horizon and a gamma, and what follows from them for each of N start slots."""
 
     horizon: np.ndarray  # [1]
     powers: np.ndarray  # float32: those of gamma, from 0 to at least the horizon
@@ -52,6 +53,7 @@ class Windows:
         self.usual: Window = horizon, gamma
         self._longest = max(horizon, min(_LONGEST_PER_CALL, ring.stream_capacity - stack_size))
         self._ring = ring
+        # The first arguments of every kernel that walks along episodes.
         self.rows = episodes.flags, ring.counts, ring.stream_capacity
 
     def window(self, horizon: int | None, gamma: float | None) -> Window:

@@ -13,8 +13,9 @@ from typing import Any, Self
 import gin
 import numpy as np
 
+from replay.buffer.requests import Request
 from replay.buffer.schema import ReplayElement
-from replay.buffer.source import Areas, Request, Source
+from replay.buffer.source import Areas, Source
 from replay.checkpoint import remove
 from replay.checkpoint.background import Saves
 from replay.circular_replay_buffer import CHECKPOINT_DURATION, MAX_SAMPLE_ATTEMPTS, Shape
@@ -32,7 +33,8 @@ from replay.distributed.priorities import Prioritizing
 from replay.distributed.writer import Writer
 from replay.util import forks
 from replay.util.checks import not_negative, optional_seconds, optional_whole_number, whole_number
-from replay.util.folders import Location, open_folder
+from replay.util.folders import open_folder
+from replay.util.paths import Location
 
 _BLOCK_SIZE = 64
 _RECENT_BATCHES = 64
@@ -139,6 +141,7 @@ class ShardedReplayBuffer(Prioritizing, Source):
         self._timeout = optional_seconds("timeout", timeout)
         self._max_staleness = not_negative("max_staleness", max_staleness)
         self._batch_size = given["batch_size"]
+        self._gamma = given["gamma"]
         self._areas = Areas()
         self._saves = Saves()
         self._recent_keys = collections.deque[np.ndarray](maxlen=_RECENT_BATCHES)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from replay.buffer.source import Request
+from replay.buffer.requests import Request
 from replay.core.outputs import aligned_empty
 from replay.core.sum_tree import Tree
 from replay.distributed.fleet import Fleet

@@ -13,10 +13,10 @@ from replay.checkpoint.picklable import Picklable
 from replay.checkpoint.saved import open_of_kind
 from replay.core.engine import Engine
 from replay.core.episodes import STEP
-from replay.core.gather import Gather, Move
+from replay.core.gather import Gather
+from replay.core.moves import Move
 from replay.core.outputs import aligned_empty
 from replay.core.randomness import Randomness
-from replay.core.ring import slots_in_order
 from replay.core.samplers import Rule
 from replay.drivers.bridge import on_host, untraced
 from replay.drivers.specs import with_leading
@@ -129,12 +129,8 @@ class TFUniformReplayBuffer(TrajectoryBuffer, Picklable):
         return rows, BufferInfo(ids, np.full(batch, 1 / (self.batch_size * (held - length + 1))))
 
     def _everything(self) -> Any:
-        ring = self._engine.ring
         with self._engine.lock:
-            lanes = enumerate(ring.counts.tolist())
-            return self._read(
-                np.stack([slots_in_order(n, ring.stream_capacity, lane) for lane, n in lanes])
-            )
+            return self._read(np.stack(self._engine.ring.in_order()))
 
     def _read(self, slots: np.ndarray) -> Any:
         self._engine.before_reading()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from replay.buffer.staging import Converter
 from replay.core.memory import address_of
 from replay.core.outputs import ALIGNMENT
 from replay.util import nest
@@ -25,19 +26,29 @@ def tensorflow() -> Any:
     return tensorflow
 
 
-def to_tensor(array: np.ndarray, device: str | None = None) -> Any:
+def to_tensor(array: np.ndarray) -> Any:
     """An eager tensor that shares the memory of `array`, which nobody may change afterwards."""
     tf = tensorflow()
     # TensorFlow aborts the process on a shared array that is not aligned.
     if array.dtype in _DLPACK_DTYPES and array.size and address_of(array) % ALIGNMENT == 0:
-        tensor = tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    else:
-        with _eagerly():
-            tensor = tf.convert_to_tensor(array)
-    if device is None:
-        return tensor
-    with _eagerly(), tf.device(device):
-        return tf.identity(tensor)
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    with _eagerly():
+        return tf.convert_to_tensor(array)
+
+
+class ToTensor(Converter):
+    """`to_tensor`, followed by a copy to any `device`."""
+
+    def __init__(self, device: str | None = None) -> None:
+        self._device = device
+        self._is_quick = device is None
+
+    def __call__(self, array: np.ndarray) -> Any:
+        tensor = to_tensor(array)
+        if self._device is None:
+            return tensor
+        with _eagerly(), tensorflow().device(self._device):
+            return tensorflow().identity(tensor)
 
 
 def _eagerly() -> Any:

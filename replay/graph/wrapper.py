@@ -3,7 +3,7 @@
 import collections
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
@@ -43,7 +43,7 @@ class Wrapper(Readable):
     _staging_depth = 1
     _device: str | None = None
     _full_discount: float | None = None
-    _to_tensor: Callable[[Any], Any] = staticmethod(tensors.to_tensor)
+    _to_tensor = tensors.ToTensor()
 
     def _wrap(self, memory: Any, arguments: dict[str, Any]) -> None:
         self.memory = memory
@@ -76,12 +76,9 @@ class Wrapper(Readable):
         if self._staging is not None:
             self._staging.close()
         self._staging = None
-        self._to_tensor = functools.partial(tensors.to_tensor, device=self._device)
+        self._to_tensor = tensors.ToTensor(self._device)
         if use_staging:
             self._staging = StagingArea(self._source, self._staging_depth, self._to_tensor)
-            self._staging._only_read.append(self._to_tensor)
-            if self._device is None:
-                self._staging._light.append(self._to_tensor)
 
     def unpack_transition(
         self, transition_tensors: Sequence[Any], transition_type: Sequence[ReplayElement]
@@ -176,11 +173,10 @@ class Wrapper(Readable):
         """One batch. An op takes it as arrays, since it could not use tensors on a device."""
         if self._staging is not None:
             return self._staging._take(request, convert)
-        batch = (
-            request.call(self.memory)
-            if self._is_exact
-            else aligned_copies(request.call(self._source))
-        )
+        if self._is_exact:
+            batch = request.call(self.memory)
+        else:
+            batch = aligned_copies(request.call(self._source))
         return batch if convert is None else nest.map_leaves(convert, batch)
 
     def _fetch_keys(self, keys: Any) -> Any:
@@ -221,15 +217,18 @@ class Wrapper(Readable):
         if tf.executing_eagerly():
             if self._staging is not None:
                 return self._staging.epoch(batch_size)
-            return get_each(self.memory, self.memory._epoch_keys(batch_size), self.get)
-        keys = functools.partial(self.memory._epoch_keys, batch_size)
-        dataset = tf.data.Dataset.from_generator(
-            keys, output_signature=tf.TensorSpec([None], tf.int64)
+            return self._read_epoch(batch_size, self._to_tensor)
+        specs = self._source._batch_specs(Request("get", (None,)))
+        return tf.data.Dataset.from_generator(
+            functools.partial(self._read_epoch, batch_size, tensors.to_tensor),
+            output_signature=nest.map_structure(lambda s: tf.TensorSpec(s.shape, s.dtype), specs),
         )
-        get = tf.autograph.experimental.do_not_convert(
-            lambda keys: self._op(Request("get", (keys,)))
-        )
-        return dataset.map(get)
+
+    def _read_epoch(self, batch_size: int | None, convert: Callable[[Any], Any]) -> Iterator[Any]:
+        def get(keys: np.ndarray) -> Any:
+            return self._fetch(Request("get", (keys,)), convert)
+
+        return get_each(self.memory, self.memory._epoch_keys(batch_size), get)
 
     def as_dataset(self, batch_size: int | None = None, length: int | None = None) -> Any:
         """An endless `tf.data.Dataset` of `sample()` batches, or of sequences of `length`.
@@ -332,9 +331,9 @@ class Wrapper(Readable):
         """`memory.load`, which replaces the staged batches."""
         self._before_change()
         # A foreign `load` may know neither keyword, so they go only where they matter.
-        options = ({"strict": True} if strict else {}) | (
-            {} if keep == "newest" else {"keep": keep}
-        )
+        options: dict[str, Any] = {"strict": True} if strict else {}
+        if keep != "newest":
+            options["keep"] = keep
         self.memory.load(checkpoint_dir, suffix, **options)
         if self._staging is not None and self._staging.memory is not self.memory:
             self._staging._restore(())
@@ -347,10 +346,12 @@ class Wrapper(Readable):
 
     @property
     def nbytes(self) -> int:
+        """The bytes that `memory` takes."""
         return self.memory.nbytes
 
     @property
     def num_streams(self) -> int:
+        """How many environments add to `memory`."""
         return getattr(self.memory, "num_streams", 1)
 
     @property
@@ -379,7 +380,7 @@ class Wrapper(Readable):
         if self._staging is not None:
             with self._staging._areas.lock:
                 staged = self._staging._snapshot()
-        return vars(self) | {"_staging": staged}
+        return vars(self) | {"_staging": staged, "_to_tensor": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _staging=None)

@@ -14,7 +14,7 @@ from replay.core.batches import Batch
 from replay.core.columns import Column
 from replay.core.engine import Engine
 from replay.core.episodes import STEP, TERMINAL
-from replay.core.gather import NO_ROW
+from replay.core.moves import NO_ROW
 from replay.core.overlap import Overlap, PrivateValues
 from replay.core.randomness import Randomness
 from replay.core.recipes import FIRST, Recipe

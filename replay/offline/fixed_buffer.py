@@ -25,16 +25,16 @@ from replay.compat.elements import RowSchema
 from replay.core.batches import Batch
 from replay.core.engine import Engine
 from replay.core.episodes import TERMINAL
-from replay.core.gather import NO_ROW
+from replay.core.moves import NO_ROW
 from replay.core.randomness import Randomness, make_generator
 from replay.core.samplers import Rule, UniformSampler
 from replay.offline import shard_engines, shards
 from replay.offline.rotation import Rotation
 from replay.util import forks
 from replay.util.checks import optional_whole_number, whole_number
-from replay.util.folders import Folder, Location
+from replay.util.folders import Folder
 from replay.util.interrupts import see_through
-from replay.util.paths import is_url
+from replay.util.paths import Location, is_url
 
 _KIND = "fixed"
 _DRAWS_PER_BATCH = 1 << 48
@@ -69,7 +69,7 @@ class FixedReplayBuffer(Source, Picklable):
 
     _OWN = frozenset(
         {"_schema", "_has_tuple", "_stack_size", "_replay_capacity", "_batch_size", "_draws"}
-        | {"_lock", "_areas", "_rotation", "_closed", "add_count", "position"}
+        | {"_lock", "_areas", "_rotation", "_closed", "_gamma", "add_count", "position"}
     )
 
     def __init__(
@@ -110,6 +110,7 @@ class FixedReplayBuffer(Source, Picklable):
         self._stack_size = schema.stacking.size
         self._replay_capacity = max(shard.layout.capacity for shard in found)
         self._batch_size = given["batch_size"]
+        self._gamma = given["gamma"]
         self.add_count = np.array(sum(shard.rows_held for shard in found))
         self.position = 0
         self._lock = forks.new_lock()

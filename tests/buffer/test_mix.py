@@ -1,5 +1,7 @@
 """Batches from several sources."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -89,6 +91,17 @@ def test_hindsight_and_a_mix_are_sources_too():
 def test_sources_that_do_not_fit_together_are_refused(other, shares, message):
     with pytest.raises((ValueError, TypeError), match=message):
         Mix([numbers(), other], shares)
+
+
+def test_horizons_may_differ_but_another_gamma_warns(tmp_path):
+    short, long = (walk(numbers(update_horizon=n), 4, 8, 9, 10) for n in (1, 3))
+    with warnings.catch_warnings(action="error"):
+        mix = Mix([short, long], [0.5, 0.5])
+    assert mix.sample(2)["discount"].tolist() == [0.5, 0.125]
+    play(counter(), range(9)).save(tmp_path, 0)
+    for other in numbers(gamma=0.99), counter(), FixedReplayBuffer(tmp_path):
+        with pytest.warns(UserWarning, match=r"differ in gamma: \[0.5, 0.99\]"):
+            Mix([mix, other], [0.5, 0.5])
 
 
 def test_a_mixs_staged_batches_do_not_resume_as_a_buffers(tmp_path):

@@ -161,6 +161,14 @@ def test_bad_settings_are_named(options, message):
         numbers(**options)
 
 
+@pytest.mark.parametrize("given", [(84, 84), {"image": (84, 84)}])
+def test_a_shape_in_the_place_of_a_space_is_refused_with_advice(given):
+    with pytest.raises(TypeError, match=r"observation.* Pass np.zeros\(\(84, 84\), dtype\)"):
+        ReplayBuffer(given, 0, 9)
+    (pairs := ReplayBuffer((0, 0), 0, 9)).add((84, 84), 0, 0, (1, 2), True, False)
+    assert pairs.sample(1)["state"] == (84, 84)
+
+
 @pytest.mark.parametrize(
     "options",
     [

@@ -6,7 +6,8 @@ from replay.core.codecs.zstd import ZstdCodec
 from replay.core.columns import MemoryColumn
 from replay.core.encoded import EncodedColumn
 from replay.core.fields import make_field
-from replay.core.gather import Gather, Move
+from replay.core.gather import Gather
+from replay.core.moves import Move
 from tests.helpers import assert_same
 
 

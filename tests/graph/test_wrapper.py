@@ -181,6 +181,8 @@ def test_dict_observations_priorities_and_odd_dtypes_pass_through_a_dataset(use_
             batch[name].numpy()[0] for name in ("ok", "name", "half", "sampling_probabilities")
         ]
         assert (values, batch["state"]["speed"][0]) == ([True, b"ab", 0.5, 3], 2.5)
+        (step,) = tf.function(replay.epoch, autograph=False)()
+        assert_same(step, replay.get(step["keys"]))
 
 
 @staged_or_not
@@ -381,9 +383,11 @@ def test_settings_that_a_wrapper_cannot_apply_warn():
 def test_an_ops_batch_is_not_copied_to_the_device_and_back(use_staging, monkeypatch):
     wrapped = WrappedReplayBuffer(wrapped_memory=walk(plain_memory()))
     wrapped._device = "/cpu:0"  # Stands for another device.
-    devices, to_tensor = set(), tensors.to_tensor
+    devices, convert = set(), tensors.ToTensor.__call__
     monkeypatch.setattr(
-        tensors, "to_tensor", lambda array, device=None: devices.add(device) or to_tensor(array)
+        tensors.ToTensor,
+        "__call__",
+        lambda to, x: devices.add(to._device) or convert(to, x),
     )
     wrapped.create_sampling_ops(use_staging)
     with pytest.warns(UserWarning, match="prefetch_to_device"):
@@ -430,6 +434,22 @@ def test_a_graph_anneals_its_window_writes_back_and_runs_an_epoch():
     gamma.assign(0.25)
     assert learn(tf.constant(3)) == sum(range(8)) + 0.25
     assert [len(batch["keys"]) for batch in wrapped.epoch(4)] == [4, 4, 1]
+
+
+@staged_or_not
+def test_an_epochs_dataset_leaves_out_steps_that_another_thread_overwrites(use_staging):
+    def overwrite_two(keys):
+        for i in 4, 5:
+            memory.add(i, 0, i, i + 1, False, False)
+        return keys
+
+    memory = ReplayBuffer(0, 0, 5)
+    memory.extend(range(4), [0] * 4, range(4), range(1, 5), False, False)
+    chosen = memory._epoch_keys(4)
+    memory._epoch_keys = lambda size: map(overwrite_two, chosen)
+    with WrappedReplayBuffer(wrapped_memory=memory, use_staging=use_staging) as wrapped:
+        (batch,) = tf.function(wrapped.epoch, autograph=False)()
+    assert sorted(batch["reward"].numpy()) == [2, 3]
 
 
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.float16, np.uint16, np.float64, np.complex64])

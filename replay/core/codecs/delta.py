@@ -21,7 +21,7 @@ from replay.core.codecs.chunks import (
     start_chunk,
 )
 from replay.core.codecs.delta_records import BLOCK, HEADER_WORDS, record_words
-from replay.core.columns import Reader
+from replay.core.columns import ReadLines
 from replay.core.fields import Field
 from replay.core.jit import inlined, kernel, prepared
 from replay.core.memory import copy_bytes, is_zero, pointer
@@ -75,7 +75,7 @@ class DeltaCodec:
 
         return encode
 
-    def reader(self, moves: Sequence[Move]) -> Reader:
+    def reader(self, moves: Sequence[Move]) -> ReadLines:
         return delta_reader.reader(moves)
 
     def _warn(self) -> None:

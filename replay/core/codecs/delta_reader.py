@@ -19,7 +19,7 @@ from replay.core.codecs.delta_records import (
     route,
     seek,
 )
-from replay.core.columns import Reader
+from replay.core.columns import ReadLines
 from replay.core.jit import inlined, kernel, long_kernel
 from replay.core.memory import LINE, copy_bytes, pointer, prefetch, spread, xor_spread
 from replay.core.moves import Move, reader_of, unpack, variant, woven, write_stack
@@ -30,7 +30,7 @@ _BLOCK = 32  # Lines whose routes are looked up at once, so that their cache mis
 _ZEROS, _CURSOR, _FIRST_ROOM = range(3)
 
 
-def reader(moves: Sequence[Move]) -> Reader:
+def reader(moves: Sequence[Move]) -> ReadLines:
     """The reader for moves out of one column."""
     rooms = max(move.depth * move.interleaved for move in moves)
     row_bytes = (moves[0].field.nbytes // LINE + 2) * LINE

@@ -23,7 +23,7 @@ from replay.core.codecs.chunks import (
     line_of,
     start_chunk,
 )
-from replay.core.columns import Place, Reader
+from replay.core.columns import Place, ReadLines
 from replay.core.fields import Field
 from replay.core.jit import kernel, long_kernel, prepared
 from replay.core.memory import address_of, copy_bytes, is_zero, pointer
@@ -64,7 +64,7 @@ class ZstdCodec:
 
         return encode
 
-    def reader(self, moves: Sequence[Move]) -> Reader:
+    def reader(self, moves: Sequence[Move]) -> ReadLines:
         return _ZstdReader(self._image, moves)
 
 
