@@ -1,4 +1,4 @@
-"""The released home of checks that `replay.util.checks` has now. Copies of an example use it."""
+"""`replay.util.checks` under its old name, which a released example imported."""
 
 from replay.util.checks import (  # noqa: F401
     at_least,

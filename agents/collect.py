@@ -21,9 +21,9 @@ from replay.util import atomic, checks
 
 
 class Collection:
-    """`steps` steps of an agent, with unclipped rewards. The last ends its episode as a time limit.
+    """Plays `steps` steps of an agent, with unclipped rewards, and stops as at a time limit.
 
-    A lost life that the agent took for an end is one here too, and the game then goes on.
+    If a lost life ends the agent's episode, it ends the stored one too, and the game goes on.
     The agent and its environment are closed with the `with` block.
     """
 

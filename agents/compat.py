@@ -1,11 +1,14 @@
 """What exists only for agents, runners and buffers that were written for Dopamine."""
 
 import inspect
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+
+from replay.util import checks
 
 # Dopamine's hooks that nothing here calls, each with the one that does its work.
 AGENT_HOOKS = {
@@ -59,19 +62,34 @@ def warn_of_phase_hooks(runner: Any) -> None:
 
 def accepted(function: Callable[..., Any], **options: Any) -> dict[str, Any]:
     """Returns those of the keyword arguments that `function` takes."""
-    parameters = inspect.signature(function).parameters
-    if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        return options
-    return {name: value for name, value in options.items() if name in parameters}
+    return {name: value for name, value in options.items() if checks.accepts(function, name)}
+
+
+def memory_of(buffer: Any) -> Any:
+    """Returns the buffer inside a wrapper, or else the buffer itself."""
+    return getattr(buffer, "memory", buffer)
 
 
 def start_saving(buffer: Any, directory: str, number: int) -> Any:
     """Saves a buffer in the background, and returns the future. One of Dopamine's just saves."""
-    inner = getattr(buffer, "memory", buffer)
-    if all("wait" in inspect.signature(each.save).parameters for each in (buffer, inner)):
+    layers = buffer, memory_of(buffer)
+    if all("wait" in inspect.signature(each.save).parameters for each in layers):
         return buffer.save(directory, number, wait=False)
     buffer.save(directory, number)
     return None
+
+
+def load_buffer(buffer: Any, directory: os.PathLike[str], number: int) -> None:
+    """Loads an agent's buffer: strictly, unless a `load` has only Dopamine's arguments."""
+    import tensorflow as tf  # Ape-X's collectors import this module before they set TensorFlow up.
+
+    options = accepted(memory_of(buffer).load, **accepted(buffer.load, strict=True))
+    try:
+        buffer.load(os.fspath(directory), number, **options)
+    except FileNotFoundError:  # Ours may be of both kinds.
+        raise
+    except tf.errors.NotFoundError as error:  # This is how Dopamine's buffers say it.
+        raise FileNotFoundError(error.message) from error
 
 
 def overridden(instance: Any, base: type, methods: Iterable[str]) -> list[str]:

@@ -9,8 +9,8 @@ import numpy as np
 from agents.config import registry
 from replay.util import checks
 
-# The buffer, the networks or the compiled update hold these once the agent is built.
-_BUILT_IN = frozenset(
+# Once the agent is built, these are part of its buffer, networks or compiled update.
+_FIXED_ONCE_BUILT = frozenset(
     {
         *("gamma", "cumulative_gamma", "update_horizon", "stack_size", "support", "num_atoms"),
         *("network", "online_convnet", "target_convnet", "optimizer", "dueling", "double_dqn"),
@@ -21,7 +21,7 @@ _UNSET = object()
 
 
 class Configurable:
-    """The settings half of `DQNAgent`."""
+    """The settings part of `DQNAgent`."""
 
     _given: frozenset[str] = frozenset()  # The settings whose argument is not the default.
 
@@ -46,14 +46,14 @@ class Configurable:
         return set()
 
     def _warn_of_ignored_arguments(self) -> None:
-        # Another's subclass may have its own use for any of them. The runner reports bindings.
+        # A user's subclass may have its own use for any of them. The runner reports gin's bindings.
         if type(self).__module__.startswith("agents."):
             for name in sorted(self._given & self._ignored_parameters()):
                 if not registry.is_bound(type(self), name):
                     warnings.warn(f"{name} has no effect with these settings.", stacklevel=2)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        is_late = name in _BUILT_IN and "_learner" in vars(self)
+        is_late = name in _FIXED_ONCE_BUILT and "_learner" in vars(self)
         if is_late and not np.array_equal(vars(self).get(name, value), value):
             warnings.warn(
                 f"Setting {name} now does not change how this agent learns, as its buffer and "

@@ -2,10 +2,8 @@
 
 import contextlib
 import functools
-import logging
 import os
 import random
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -16,22 +14,18 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from agents import compat, devices, exploration, losses, networks, optimizers
-from agents.config import registry
 from agents.configurable import Configurable
 from agents.learner import Batch, Learner, Roles, compiled
 from agents.observations import MASK, Observations
 from agents.persistence import Persistent
 from agents.predicting import Predicting
 from replay.buffer.schema import dotted
-from replay.circular_replay_buffer import WrappedReplayBuffer
 from replay.util import atomic, checks, nest
 
 # Dopamine's names for the defaults, which suit Atari.
 NATURE_DQN_OBSERVATION_SHAPE = (84, 84)
 NATURE_DQN_DTYPE = tf.uint8
 NATURE_DQN_STACK_SIZE = 4
-
-_log = logging.getLogger(__name__)
 
 
 @gin.configurable
@@ -243,6 +237,14 @@ class DQNAgent(Configurable, Persistent, Predicting):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _ignored_parameters(self) -> set[str]:
+        may_log = not self._loss.__module__.startswith("agents.")  # No shipped loss logs.
+        writes = self.summary_writer is not None or (may_log and self._scalar_writer is not None)
+        ignored = set() if writes else {"summary_writing_frequency"}
+        if self.exploration_mode == "entropy":
+            return ignored | {"epsilon_fn", "epsilon_train", "epsilon_decay_period"}
+        return ignored | {"entropy_fn", "entropic_index", "alpha"}
+
     # The head and the loss.
 
     def _head(self, torso: networks.Torso, states: keras.KerasTensor) -> tuple[Any, Any]:
@@ -311,78 +313,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
         """Within `_loss`, sends the mean of `value` to TensorBoard and to `logged_scalars`."""
         self._learner.log_scalar(name, value)
 
-    # The buffer and the networks.
-
-    def _build_replay_buffer(self, use_staging: bool) -> Any:
-        return WrappedReplayBuffer(**self._replay_arguments(use_staging))
-
-    def _replay_arguments(self, use_staging: bool) -> dict[str, Any]:
-        return {
-            **self._form.buffer_settings(),
-            **({"extra_storage_types": extras} if (extras := self._extra_elements) else {}),
-            "update_horizon": self.update_horizon,
-            "gamma": self.gamma,
-            "use_staging": use_staging,
-            "device": None if "cpu" in self.tf_device.lower() else self.tf_device,
-            "seed": int(self._rng.integers(2**31)),
-            # The buffer's files are deleted together with the weights that they belong to.
-            "checkpoint_duration": None,
-            "keep_every": None,
-            # One stream goes without saying, so that gin may bind the number.
-            **({"num_streams": self.num_envs} if self.num_envs > 1 else {}),
-        }
-
-    def _sample_batch(self, replay: Any) -> Batch:
-        """Draws the batch for one update from the agent's buffer."""
-        return replay.sample()
-
-    def _require_plain_steps(self, user: str) -> None:
-        """Refuses what `user`, which brings the batches itself, could not give this agent."""
-        wanted = {
-            "dict observations": self._form.are_dicts,
-            "action_masks": self.action_masks,
-            "_extra_spaces": self._extra_elements,
-            "_sample_batch": compat.overridden(self, DQNAgent, ["_sample_batch"]),
-        }
-        if names := [name for name, is_used in wanted.items() if is_used]:
-            raise ValueError(f"{user} does not work with {' or '.join(names)}.")
-
-    def _fit_replay_to_envs(self) -> None:
-        """Replaces the buffer, unless it has a stream for each environment."""
-        if self._replay is None or getattr(self._replay, "num_streams", 1) == self.num_envs:
-            return
-        self._replay.close()
-        self._replay = self._build_replay_buffer(self._use_staging)
-        if (streams := getattr(self._replay, "num_streams", 1)) != self.num_envs:
-            raise ValueError(
-                f"num_envs is {self.num_envs}, but the agent's buffer has num_streams={streams}. "
-                "In _build_replay_buffer, pass num_streams=self.num_envs."
-            )
-
-    def _check_replay(self) -> None:
-        """Warns of what the buffer is set up for, and this agent cannot use."""
-        if (streams := getattr(self._replay, "num_streams", 1)) > 1:
-            warnings.warn(
-                f"The buffer has num_streams={streams}, but with one environment an agent fills "
-                f"only 1/{streams} of the capacity. Set Runner.num_envs instead of num_streams.",
-                stacklevel=2,
-            )
-        if registry.is_set_anywhere("channels_first"):
-            warnings.warn(
-                "gin sets channels_first, but an agent's states have the stack's axis last. It "
-                "cannot learn from a buffer that puts it first.",
-                stacklevel=2,
-            )
-        if self._replay is not None and not self._replay_has("end_episode"):
-            _log.warning("The buffer has no end_episode, so time limits are stored as terminals.")
-
-    def _ignored_parameters(self) -> set[str]:
-        may_log = not self._loss.__module__.startswith("agents.")
-        writes = self.summary_writer is not None or (may_log and self._scalar_writer is not None)
-        ignored = set() if writes else {"summary_writing_frequency"}
-        if self.exploration_mode == "entropy":
-            return ignored | {"epsilon_fn", "epsilon_train", "epsilon_decay_period"}
-        return ignored | {"entropy_fn", "entropic_index", "alpha"}
+    # The networks.
 
     def _create_network(self, name: str) -> keras.Model:
         if networks.is_torso(self.network):
@@ -395,6 +326,7 @@ class DQNAgent(Configurable, Persistent, Predicting):
         return self._own_network(name)
 
     def _built_network(self, name: str) -> keras.Model:
+        """Returns a new network after one call, at which Keras makes any missing weights."""
         network = self._create_network(name)
         self._outputs(network, nest.map_leaves(tf.constant, self._streams.frames.of([0])), False)
         return network
@@ -448,10 +380,6 @@ class DQNAgent(Configurable, Persistent, Predicting):
             values = self._act[self.noisy and not self.eval_mode](*map(tf.constant, parts))
         return values.numpy()[:count]
 
-    def _current_values(self) -> np.ndarray:
-        """Returns the values [A] of the first environment's state."""
-        return self._values_of(self._streams.frames.of([0]))[0]
-
     def _train_step(self) -> None:
         """Counts one step of one environment, and does the training that then falls due."""
         # However short the warm-up, nothing can be sampled before some stream has a whole window.
@@ -478,8 +406,8 @@ class DQNAgent(Configurable, Persistent, Predicting):
             return self._learner.update(batch, self._rng)
 
     def _write_summary(self, sample_losses: tf.Tensor) -> None:
-        due = self.training_steps % self.summary_writing_frequency < self.update_period
-        if not due:
+        # Only the first update of each period writes.
+        if self.training_steps % self.summary_writing_frequency >= self.update_period:
             return
         scalars = self._learner.scalars
         writer = self._scalar_writer

@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 class GymPreprocessing:
     """Adapts a Gymnasium environment with discrete actions. Other spaces than Box are flattened.
 
-    With `keep_dicts`, a Dict stays one, and only those of its parts that are no arrays are.
+    With `keep_dicts`, a Dict stays a dict: only the parts that are no arrays are flattened.
     """
 
     def __init__(self, environment: gymnasium.Env, *, keep_dicts: bool = False) -> None:

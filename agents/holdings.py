@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 class Holdings:
-    """Finds, trains, saves and restores what is in `attributes`, but for the `taken` variables.
+    """Finds, trains, saves and restores the variables in `attributes` that are not `excluded`.
 
     Each variable gets an optimizer of its own when a gradient first reaches it. A Keras optimizer
     takes no further variables once it is built, and a layer has none before its first call.
@@ -28,11 +28,11 @@ class Holdings:
     def __init__(
         self,
         attributes: Mapping[str, Any],
-        taken: Iterable[Any],
+        excluded: Iterable[Any],
         new_optimizer: Callable[[], keras.Optimizer],
     ) -> None:
         self._attributes = attributes
-        self._taken = {identity(variable) for variable in taken}
+        self._excluded = {_identity(variable) for variable in excluded}
         self._new_optimizer = new_optimizer
         self._optimizers: dict[str, keras.Optimizer] = {}
 
@@ -41,8 +41,8 @@ class Holdings:
         found: dict[int, tuple[str, Any]] = {}
         for path, held in self._objects():
             for number, variable in enumerate(_variables_of(held)):
-                found.setdefault(identity(variable), (f"{path}:{number}", variable))
-        return dict(pair for key, pair in found.items() if key not in self._taken)
+                found.setdefault(_identity(variable), (f"{path}:{number}", variable))
+        return dict(pair for key, pair in found.items() if key not in self._excluded)
 
     def exist(self) -> bool:
         """Tells whether there are any variables, or layers that may still get some."""
@@ -50,18 +50,18 @@ class Holdings:
 
     def among(self, variables: Iterable[tf.Variable]) -> list[Any]:
         """Returns those of the held variables that are also among these."""
-        wanted = set(map(identity, variables))
-        return [each for each in self.variables().values() if identity(each) in wanted]
+        wanted = set(map(_identity, variables))
+        return [each for each in self.variables().values() if _identity(each) in wanted]
 
     def trainable(self) -> dict[str, Any]:
         """Returns those of `variables` that can have a gradient."""
         everything = self.variables().items()
         return {name: v for name, v in everything if v.trainable and "float" in str(v.dtype)}
 
-    def strangers(self, variables: Iterable[tf.Variable]) -> list[tf.Variable]:
-        """Returns those of the variables that are neither held nor taken."""
-        known = self._taken | {identity(variable) for variable in self.variables().values()}
-        return [variable for variable in variables if identity(variable) not in known]
+    def unknown(self, variables: Iterable[tf.Variable]) -> list[tf.Variable]:
+        """Returns those of the variables that are neither held nor excluded."""
+        known = self._excluded | {_identity(variable) for variable in self.variables().values()}
+        return [variable for variable in variables if _identity(variable) not in known]
 
     def optimizer_of(self, name: str, variable: Any) -> keras.Optimizer:
         """Returns the optimizer of one of `variables`."""
@@ -84,7 +84,7 @@ class Holdings:
             "builds": {
                 path: tf.nest.map_structure(_plain_shape, layer.get_build_config())
                 for path, layer in self._layers()
-                if not self._taken.issuperset(map(identity, layer.variables))
+                if not self._excluded.issuperset(map(_identity, layer.variables))
             },
         }
 
@@ -131,13 +131,13 @@ class Holdings:
                 yield from self._layers_of(f"{path}/{number}", inner)
 
 
-def identity(variable: Any) -> int:
-    """Is the same for a Keras variable and for the TensorFlow variable inside it."""
+def _identity(variable: Any) -> int:
+    """Returns a number that a Keras variable shares with the TensorFlow variable inside it."""
     return id(variable.value if isinstance(variable, keras.Variable) else variable)
 
 
 def state_of(optimizer: keras.Optimizer) -> list[Any]:
-    """The learning rate is left out: it is a setting, which a resumed run may change."""
+    """Returns an optimizer's variables, but for the learning rate: a resumed run may change it."""
     return [variable for variable in optimizer.variables if variable.name != "learning_rate"]
 
 

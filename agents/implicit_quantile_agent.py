@@ -21,7 +21,7 @@ class ImplicitQuantileAgent(RainbowAgent):
     As in Dopamine, priorities stay as they were added, unless `update_priorities` is set.
     """
 
-    _overruled = False
+    _made_uniform = False  # `replay_scheme` asks for priorities, which are not updated.
 
     def __init__(
         self,
@@ -46,13 +46,13 @@ class ImplicitQuantileAgent(RainbowAgent):
             "quantile_embedding_dim", quantile_embedding_dim
         )
         super().__init__(num_actions, **options)
-        self._overruled = self.replay_scheme == "prioritized" and not update_priorities
-        if self._overruled:
+        self._made_uniform = self.replay_scheme == "prioritized" and not update_priorities
+        if self._made_uniform:
             self.replay_scheme = "uniform"
 
     def _ignored_parameters(self) -> set[str]:
         ignored = super()._ignored_parameters() | {"num_atoms", "vmin", "vmax"}
-        return ignored | {"replay_scheme"} if self._overruled else ignored
+        return ignored | {"replay_scheme"} if self._made_uniform else ignored
 
     def _head(self, torso: networks.Torso, states: keras.KerasTensor) -> tuple[Any, Any]:
         fractions = keras.Input((None,), name="fractions")  # [B, N]

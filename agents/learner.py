@@ -122,11 +122,9 @@ class Learner:
         optimizer = self.optimizers[estimator]
         weights = self.online[estimator].trainable_variables
         held = self.held.trainable()
-        strangers = [
-            v for v in self.held.strangers(tape.watched_variables()) if v.dtype.is_floating
-        ]
-        gradients, of_held, lost = tape.gradient(loss, (weights, held, strangers))
-        for variable, gradient in zip(strangers, lost, strict=True):
+        unknown = [v for v in self.held.unknown(tape.watched_variables()) if v.dtype.is_floating]
+        gradients, of_held, of_unknown = tape.gradient(loss, (weights, held, unknown))
+        for variable, gradient in zip(unknown, of_unknown, strict=True):
             if gradient is not None:
                 warnings.warn(
                     f"The loss reaches {variable.name}, which is neither trained nor saved. Make "

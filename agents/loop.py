@@ -53,7 +53,7 @@ class Loop:
         """Takes one action in each game, and returns the games that are then over.
 
         First it starts up to `new_games`, of `max_steps` at most, in idle environments.
-        No more than `budget` actions are taken, and if that uses it up, every game is cut.
+        It takes at most `budget` actions. If it takes that many, every game ends there.
         """
         self._start(min(new_games, budget - len(self.games)), max_steps)
         streams = sorted(self.games)[: int(min(max(budget, 0), len(self.games)))]
@@ -66,7 +66,7 @@ class Loop:
         """Ends a stream's game now, as at a time limit."""
         game = self.games.pop(stream)
         if last := game.cut():
-            self._player.close_episode(stream, self._as_seen(last))
+            self._player.close_episode(stream, self._clipped(last))
         return game
 
     def _start(self, count: float, max_steps: float) -> None:
@@ -80,18 +80,18 @@ class Loop:
             self.games[stream] = Game(seeds[stream], max_steps, first, moves)
 
     def _advance(self, streams: list[int]) -> list[Game]:
-        seen = {stream: self._as_seen(self.games[stream].last) for stream in streams}
+        seen = {stream: self._clipped(self.games[stream].last) for stream in streams}
         actions = dict(zip(streams, self._player.choose_actions(seen), strict=True))
         finished = []
         for stream, result in self.environments.call(episodes.step, actions).items():
             result = self.games[stream].note(actions[stream], result)
             if result.ended:
-                self._player.close_episode(stream, self._as_seen(result))
+                self._player.close_episode(stream, self._clipped(result))
             if result.over:
                 finished.append(self.games.pop(stream))
         return finished
 
-    def _as_seen(self, step: Step) -> Step:
+    def _clipped(self, step: Step) -> Step:
         if self._clip_rewards and abs(step.reward) > 1:
             return step._replace(reward=episodes.clipped(step.reward))
         return step
@@ -100,8 +100,8 @@ class Loop:
 class Quota(NamedTuple):
     """How much is to be played. The games under way count towards it."""
 
-    steps: float = math.inf  # Games start until there are this many steps.
-    games: float = math.inf
+    steps: float = math.inf  # New games start until there are this many steps,
+    games: float = math.inf  # or this many games.
     budget: float = math.inf  # Games are cut at this many steps.
 
     def new_games(self, loop: Loop) -> float:
@@ -111,9 +111,9 @@ class Quota(NamedTuple):
 
 
 def as_player(agent: Any, num_envs: int = 1) -> Player:
-    """Returns the agent, or a stand-in if it has its own version of Dopamine's protocol."""
+    """Returns the agent, or an adapter for its own `begin_episode`, `step` or `end_episode`."""
     if isinstance(agent, Stepping):
-        agent.set_num_envs(num_envs)
+        agent._set_num_envs(num_envs)
         if not compat.overridden(agent, Stepping, PROTOCOL):
             return agent
     elif num_envs > 1:

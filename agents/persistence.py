@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from agents import learner
+from agents import compat, learner
 from agents.runs import archive, layout
-from agents.runs.checkpointer import load_buffer
 from agents.stepping import Stepping
 from replay import checkpoint
 from replay.util import paths
@@ -20,14 +19,12 @@ _log = logging.getLogger(__name__)
 
 
 class Persistent(Stepping):
-    """The checkpointing half of `DQNAgent`, which sets the attributes below."""
+    """The checkpointing part of `DQNAgent`, which sets the attributes below."""
 
-    tf_device: str
     training_steps: int
     allow_partial_reload: bool
     max_tf_checkpoints_to_keep: int
     _learner: learner.Learner
-    _rng: np.random.Generator
     _predict: Any
     _manages_files = True
     _write_archive: Callable[[Path, Any], None] = staticmethod(archive.write)
@@ -128,7 +125,7 @@ class Persistent(Stepping):
 
     def _load_replay(self, directory: Path, number: int) -> None:
         try:
-            load_buffer(self._replay, directory, number)
+            compat.load_buffer(self._replay, directory, number)
         except FileNotFoundError as error:
             if not self.allow_partial_reload:
                 raise

@@ -1,7 +1,6 @@
 """The `predict` protocol, through which the scorers of `replay.offline` see an agent."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ from numpy.typing import ArrayLike
 
 
 class Predicting:
-    """The scoring half of `DQNAgent`, which sets the attributes below.
+    """The scoring part of `DQNAgent`, which provides the attributes and methods below.
 
     Observations come as a `TransitionMiniBatch` holds them: a stack's frames follow the batch axis.
     """
@@ -24,6 +23,9 @@ class Predicting:
     stack_size: int
     tf_device: str
     _learner: Any
+    q_values: Any
+    _outputs: Any
+    _values: Any
 
     @property
     def n_frames(self) -> int:
@@ -32,32 +34,25 @@ class Predicting:
 
     def predict(self, x: ArrayLike) -> np.ndarray:
         """Returns the greedy actions [B] for observations [B, K, *obs], or [B, *obs] if K is 1."""
-        return self._all_values(x).argmax(axis=1)
+        return self.q_values(self._as_states(x)).argmax(axis=1)
 
     def predict_value(self, x: ArrayLike, action: Any = None, with_std: bool = False) -> Any:
         """Returns the values [B] of `action`, or of the greedy actions.
 
         `with_std` adds the spread between the estimators, which is zero if there is only one.
         """
-        values = self._all_values(x)
+        values = self.q_values(self._as_states(x))
         chosen = values.argmax(axis=1) if action is None else np.reshape(action, -1)
         if len(chosen) != len(values) or not np.isin(chosen, range(values.shape[1])).all():
             raise ValueError(f"action must be {len(values)} numbers in [0, {values.shape[1]}).")
         places = np.arange(len(values)), chosen.astype(np.int64)
         return (values[places], self._spread(x)[places]) if with_std else values[places]
 
-    def _all_values(self, x: ArrayLike) -> np.ndarray:
-        agent: Any = self
-        return agent.q_values(self._as_states(x))
-
     def _spread(self, x: ArrayLike) -> np.ndarray:
-        agent: Any = self
         with tf.device(self.tf_device):
             states = tf.constant(self._as_states(x))
-            outputs: Callable[..., Any] = agent._outputs
-            return np.std(
-                [agent._values(outputs(n, states, False)) for n in self._learner.online], 0
-            )
+            values = [self._values(self._outputs(n, states, False)) for n in self._learner.online]
+        return np.std(values, axis=0)
 
     def _as_states(self, x: ArrayLike) -> np.ndarray:
         if isinstance(self.observation_shape, dict):

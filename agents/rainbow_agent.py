@@ -54,9 +54,9 @@ class RainbowAgent(DQNAgent):
         optimizer = optimizers.default_adam() if optimizer is None else optimizer
         super().__init__(num_actions, network=network, optimizer=optimizer, **options)
         self._first_beta: Any = getattr(self._replay, "beta", None)
-        # Otherwise the buffer, or its `add`, was written for Dopamine.
-        self._adds_by_keyword = self._replay_has("update_priorities") and bool(
-            compat.accepted(self._replay.memory.add, priority=None)
+        # A buffer or an `add` that was written for Dopamine takes the priority by position.
+        self._adds_by_keyword = self._replay_has("update_priorities") and checks.accepts(
+            self._replay.memory.add, "priority"
         )
 
     def _ignored_parameters(self) -> set[str]:

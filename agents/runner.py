@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import os
-import random
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -112,12 +111,14 @@ class Runner:
         self._init_from = init_from
         self._callbacks = Callbacks(callbacks, info_keys)
         self._stop = StopRequest()
-        self._unsaved = False
+        self._unsaved = False  # Something has happened that the last checkpoint lacks.
         self._run = RunDirectory(base_dir)
         self._reporter = Reporter(self._run, logging_file_prefix, checks.plain(log_every_n))
 
         with contextlib.ExitStack() as resources:
-            self._claim_directory(resources)
+            resources.enter_context(lock.claimed(self._run.path))
+            self._run.check_version()
+            resources.callback(self._reporter.summary_writer.close)
             self._rng = _seed_everything(self._seed, deterministic_ops)
             self._create_players(create_environment_fn, create_agent_fn, resources)
             self._checkpointer = Checkpointer(
@@ -162,26 +163,6 @@ class Runner:
 
     # Starting.
 
-    def _claim_directory(self, resources: contextlib.ExitStack) -> None:
-        if not self._run.path.is_dir():
-            if self._run.path.exists():
-                raise NotADirectoryError(
-                    f"base_dir must be a directory, but {self._run.path} is a file."
-                )
-            self._run.path.mkdir(parents=True, exist_ok=True)
-            resources.enter_context(lock.acquire(self._run.path))
-            resources.callback(self._remove_if_unused)
-        else:
-            resources.enter_context(lock.acquire(self._run.path))
-        self._run.check_version()
-        resources.callback(self._reporter.summary_writer.close)
-
-    def _remove_if_unused(self) -> None:
-        with contextlib.suppress(OSError):
-            if os.listdir(self._run.path) == [layout.LOCK]:
-                (self._run.path / layout.LOCK).unlink()
-                self._run.path.rmdir()
-
     def _create_players(
         self,
         create_environment_fn: Callable[..., Any],
@@ -196,7 +177,7 @@ class Runner:
         self._loop = Loop(player, environments, self._draw_seed, self._clip_rewards)
         self._stops_anywhere = can_stop_in_an_episode(self._agent)
         end_episode = getattr(self._agent, "end_episode", None)  # An offline agent needs none.
-        if end_episode and not compat.accepted(end_episode, terminal=False):
+        if end_episode and not checks.accepts(end_episode, "terminal"):
             _log.warning(
                 "The agent's end_episode has no `terminal`, so a time limit counts as one."
             )
@@ -204,7 +185,7 @@ class Runner:
     def _open_environments(
         self, create: Callable[..., Any], resources: contextlib.ExitStack
     ) -> vector.Environments:
-        """Opens those to play, and `_environment`, whose spaces the agent is built for."""
+        """Opens the environments to play, and `_environment`, from which the agent takes spaces."""
         if self._env_processes:
             workers = vector.InWorkers(create, self._num_envs, self._env_processes)
             resources.callback(workers.close)
@@ -253,16 +234,13 @@ class Runner:
     def _resume_play(self) -> None:
         """Brings the reports up to date, and goes back into the games that were under way."""
         play = self._checkpointer.resumed_play
-        self._publish(None if play or self._progress.current.steps else self._agent)
+        is_as_evaluated = not play and not self._progress.current.steps
+        self._publish(self._agent if is_as_evaluated else None)
         if play:
             self._agent.eval_mode = play["eval_mode"]
             self._loop.keep_moves = self._is_logging()
-            generators = np.random.get_state(), random.getstate()  # An environment may use them.
-            lost = games.restore(self._loop, play["games"])
-            np.random.set_state(generators[0])
-            random.setstate(generators[1])
             current = self._progress.current
-            for stream in lost:
+            for stream in games.restore(self._loop, play["games"]):
                 _log.warning(_NOT_REBUILT, stream)
                 phase = current.eval if self._agent.eval_mode else current.train
                 self._record(phase, self._loop.cut(stream))
@@ -280,10 +258,11 @@ class Runner:
         return None
 
     def _run_one_iteration(self) -> None:
-        if not (self._loop.games and self._agent.eval_mode):  # Else it resumes in the evaluation.
+        resumes_in_evaluation = self._loop.games and self._agent.eval_mode
+        if not resumes_in_evaluation:
             self._run_train_phase()
         self._run_eval_phase()
-        self._loop.games.clear()  # There are some only if it resumed with another schedule.
+        self._loop.games.clear()  # A run that resumed with another schedule may have some left.
         self._progress.finish_iteration()
         period = self._replay_save_period
         due = period > 0 and len(self._progress.finished) % period == 0

@@ -1,26 +1,24 @@
 """How an agent follows its environments: it stacks their frames, stores their steps, and trains."""
 
 import copy
-import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
 from agents import compat
+from agents.buffering import Buffering
 from agents.episodes import NO_INFO, Step, storable
 from agents.frame_stack import FrameStack
-from agents.observations import MASK, Observations
-from replay.buffer.schema import ReplayElement, Spec
-from replay.buffer.spaces import specs_for
+from agents.observations import MASK
 from replay.util import checks, nest
 
 PROTOCOL = ("begin_episode", "step", "end_episode")
-# Hooks that say which stream they are about. It is left out for stream 0, as Dopamine's lack it.
+# These hooks take `stream`. Stream 0 is not passed, so that overrides written for Dopamine work.
 _STREAM_HOOKS = ("_reset_state", "_record_observation", "_store_transition")
 
 
-class Streams:
+class OpenEpisodes:
     """Where each environment's episode stands."""
 
     def __init__(self, shape: Any, dtype: Any, stack_size: int, count: int) -> None:
@@ -30,44 +28,39 @@ class Streams:
         self.actions = [0] * count  # and the action that answered it.
 
     def bundle(self) -> dict[str, Any]:
-        """Returns a copy of all this, for a checkpoint. The first two names are Dopamine's."""
+        """Returns a copy for a checkpoint. "state" and "action" are as in Dopamine's bundle."""
         infos = [storable(info) for info in self.infos]
         shared = {"state": self.frames.states, "action": self.actions[0]}
         return copy.deepcopy({**shared, "streams": {"actions": self.actions, "infos": infos}})
 
     def restore(self, bundle: dict[str, Any]) -> None:
-        """Takes what `bundle` gave out of a larger bundle. Format 1 has no "streams"."""
+        """Restores its own items of an agent's bundle, and removes them from it."""
         self.frames.states = copy.deepcopy(bundle.pop("state", self.frames.states))
-        if streams := copy.deepcopy(bundle.pop("streams", None)):
+        if streams := copy.deepcopy(bundle.pop("streams", None)):  # Format 1 has none.
             self.actions = streams["actions"]
             self.infos = streams["infos"]
         self.actions[0] = bundle.pop("action", self.actions[0])
         self.observations = [self.frames.newest(stream) for stream in range(len(self.actions))]
 
 
-class Stepping:
-    """The half of `DQNAgent` that knows of episodes. Each environment is a stream of the buffer.
+class Stepping(Buffering):
+    """The part of `DQNAgent` that knows of episodes. Each environment is a stream of the buffer.
 
-    The loop calls `choose_actions` and `close_episode`. Dopamine's protocol is their case of one
-    environment. The algorithm has the attributes and methods that are declared below.
+    The loop calls `choose_actions` and `close_episode`. So do Dopamine's `begin_episode`, `step`
+    and `end_episode`, for one environment. The agent provides what is declared below.
     """
 
     observation_shape: Any
     observation_dtype: Any
     stack_size: int
-    action_masks: bool
     eval_mode: bool
-    _form: Observations
-    _replay: Any
 
     if TYPE_CHECKING:
 
         def act_on(self, states: Any, infos: Sequence[Mapping[str, Any]] = ()) -> list[int]: ...
         def _as_observation(self, observation: Any) -> Any: ...
         def _train_step(self) -> None: ...
-        def _fit_replay_to_envs(self) -> None: ...
 
-    num_envs = 1
     _last_observation: Any = None
 
     # One environment.
@@ -99,13 +92,13 @@ class Stepping:
 
     # Any number of environments.
 
-    def set_num_envs(self, count: int) -> None:
+    def _set_num_envs(self, count: int) -> None:
         """Prepares a new agent to play `count` environments, with a stream of the buffer each."""
         count = checks.whole_number("num_envs", count)
         if count == self.num_envs:
             return
         unfit = compat.overridden(self, Stepping, [*PROTOCOL, "_select_action"])
-        unfit += [h for h in _STREAM_HOOKS if not compat.accepted(getattr(self, h), stream=0)]
+        unfit += [h for h in _STREAM_HOOKS if not checks.accepts(getattr(self, h), "stream")]
         if unfit:
             raise ValueError(
                 f"{type(self).__name__}.{unfit[0]} is written for one environment, so num_envs "
@@ -116,7 +109,7 @@ class Stepping:
         self._clear_streams()
 
     def choose_actions(self, steps: Mapping[int, Step]) -> list[int]:
-        """Takes the newest step of some streams, trains as much as they earn, and acts in each."""
+        """Stores the newest step of some streams, trains if due, and returns an action for each."""
         for stream, step in steps.items():
             self._follow_step(stream, step)
         if not self.eval_mode:
@@ -136,44 +129,15 @@ class Stepping:
             self._store_step(stream, step, True)
         elif step.observation is None:
             # An override with Dopamine's arguments knows of no other end than a terminal.
-            cut = compat.accepted(self._store_transition, episode_end=True)
-            cut = compat.accepted(self._replay.memory.add, **cut)
-            self._store_step(stream, step, not cut, **cut)
+            ending = compat.accepted(self._store_transition, episode_end=True)
+            ending = compat.accepted(self._replay.memory.add, **ending)
+            self._store_step(stream, step, is_terminal=not ending, **ending)
         else:
             final = self._form.as_stored(self._as_observation(step.observation), step.info)
             self._store_step(stream, step, False)
-            self._replay.end_episode(final, **_naming(stream))
+            self._replay.end_episode(final, **_stream_keyword(stream))
 
-    # What a subclass stores with each step.
-
-    def _extra_spaces(self) -> Mapping[str, Any]:
-        """Returns a Gymnasium space, or an example, for each further value that a step stores."""
-        return {}
-
-    def _extra_values(self, state: Any, action: int, result: Step) -> Mapping[str, Any]:
-        """Returns those values for the step from `state`, [*obs, K], that brought `result`."""
-        return {}
-
-    @functools.cached_property
-    def _extra_elements(self) -> list[ReplayElement]:
-        elements = []
-        for name, space in self._extra_spaces().items():
-            if not isinstance(spec := specs_for(name, space), Spec):
-                raise ValueError(f"The extra {name!r} must be one array. Give each part a name.")
-            elements.append(ReplayElement(name, spec.shape, spec.dtype))
-        return elements
-
-    def _extras_of(self, stream: int, result: Step) -> list[Any]:
-        state = nest.map_leaves(lambda states: states[stream].copy(), self.state)
-        values = self._extra_values(state, self._streams.actions[stream], result)
-        names = [element.name for element in self._extra_elements]
-        if values.keys() != set(names):
-            raise ValueError(
-                f"_extra_values must return {names}, as _extra_spaces says, got {list(values)}."
-            )
-        return [values[name] for name in names]
-
-    # What each stream is at.
+    # Dopamine's attributes, as views of the open episodes.
 
     @property
     def state(self) -> Any:
@@ -203,7 +167,7 @@ class Stepping:
 
     def _clear_streams(self) -> None:
         observed = self.observation_shape, self.observation_dtype
-        self._streams = Streams(*observed, self.stack_size, self.num_envs)
+        self._streams = OpenEpisodes(*observed, self.stack_size, self.num_envs)
 
     # The parts of a step, which a subclass may replace.
 
@@ -214,13 +178,13 @@ class Stepping:
         if self.action_masks:  # The mask is copied: an environment may reuse its array.
             info = {**info, MASK: self._form.legal_actions(observation, info)}
         if step.first:
-            self._reset_state(**_naming(stream))
+            self._reset_state(**_stream_keyword(stream))
         else:
             self._last_observation = self._streams.observations[stream]
             if not self.eval_mode:
                 self._store_step(stream, step, False)
         self._streams.infos[stream] = info
-        self._record_observation(observation, **_naming(stream))
+        self._record_observation(observation, **_stream_keyword(stream))
 
     def _reset_state(self, stream: int = 0) -> None:
         # New arrays, since a caller may have kept the last episode's state.
@@ -236,10 +200,24 @@ class Stepping:
         streams = self._streams
         observation = self._form.as_stored(streams.observations[stream], streams.infos[stream])
         action = streams.actions[stream]
-        row |= _naming(stream)
+        row |= _stream_keyword(stream)
         if self._extra_elements:
             row["extras"] = self._extras_of(stream, result)
         self._store_transition(observation, action, result.reward, is_terminal, **row)
+
+    def _extra_values(self, state: Any, action: int, result: Step) -> Mapping[str, Any]:
+        """Returns the extras for the step from `state`, [*obs, K], that brought `result`."""
+        return {}
+
+    def _extras_of(self, stream: int, result: Step) -> list[Any]:
+        state = nest.map_leaves(lambda states: states[stream].copy(), self.state)
+        values = self._extra_values(state, self._streams.actions[stream], result)
+        names = [element.name for element in self._extra_elements]
+        if values.keys() != set(names):
+            raise ValueError(
+                f"_extra_values must return {names}, as _extra_spaces says, got {list(values)}."
+            )
+        return [values[name] for name in names]
 
     def _store_transition(
         self, last_observation: Any, action: int, reward: float, is_terminal: bool, **row: Any
@@ -254,10 +232,6 @@ class Stepping:
         infos = [self._streams.infos[stream] for stream in streams]
         return self.act_on(self._streams.frames.of(streams), infos)
 
-    def _replay_has(self, method: str) -> bool:
-        """Tells whether the buffer has a method of ours, which one written for Dopamine lacks."""
-        return hasattr(getattr(self._replay, "memory", self._replay), method)
 
-
-def _naming(stream: int) -> dict[str, int]:
+def _stream_keyword(stream: int) -> dict[str, int]:
     return {"stream": stream} if stream else {}

@@ -62,11 +62,11 @@ def load(
         for owner in buffer, buffer.replace("Wrapped", "OutOfGraph"):
             gin.bind_parameter(f"{owner}.storage", "memory")
             gin.bind_parameter(f"{owner}.storage_dir", None)
+    settings: dict[str, Any] = {}
     for runner in "Runner", "TrainRunner", "OfflineRunner", "ApexRunner":
         if _bound(runner, "callbacks"):  # Reading the bindings would build them.
             gin.bind_parameter(f"{runner}.callbacks", ())
-    settings = {**gin.get_bindings("Runner"), **gin.get_bindings("TrainRunner")}
-    settings |= gin.get_bindings("OfflineRunner") | gin.get_bindings("ApexRunner")
+        settings |= gin.get_bindings(runner)
     environment = open_environment(settings.get("create_environment_fn", create_atari_environment))
     agent = settings.get("create_agent_fn", create_agent)(environment, summary_writer=None)
     agent.set_weights(weights)

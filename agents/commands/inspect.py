@@ -10,6 +10,7 @@ from typing import Any
 from agents.commands import common, datasets, targets
 from agents.runs import layout
 from agents.runs.directory import RunDirectory
+from agents.study import tables
 from replay import checkpoint
 from replay.util import paths
 
@@ -96,11 +97,7 @@ def _as_text(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _lines(rows: Iterable[tuple[str, str]]) -> Iterator[str]:
-    for label, value in rows:
-        line = f"{label:<12} {value}"
-        yield "".join(
-            c if c.isprintable() else repr(c)[1:-1] for c in line
-        )  # Names come from files.
+    return (tables.printable(f"{label:<12} {value}") for label, value in rows)
 
 
 def _run_rows(report: dict[str, Any]) -> Iterator[tuple[str, str]]:

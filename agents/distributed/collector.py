@@ -20,7 +20,7 @@ from replay.distributed import Writer
 from replay.distributed.cluster import import_ray
 
 
-class Job(NamedTuple):
+class CollectorSetup(NamedTuple):
     """What all collectors of a run share."""
 
     modules: list[str]  # Those that gave the learner's gin the names in `gin_config`.
@@ -38,25 +38,31 @@ class Collector:
     """An actor, so that the learner can end it. `run` returns only by failing."""
 
     def run(
-        self, job: Job, number: int, epsilon: float, seed: int, writers: list[Writer], board: Any
+        self,
+        setup: CollectorSetup,
+        number: int,
+        epsilon: float,
+        seed: int,
+        writers: list[Writer],
+        board: Any,
     ) -> NoReturn:
-        environments, agent = _build(job)
+        environments, agent = _build(setup)
         rng = np.random.default_rng(seed)
         window = agent.update_horizon, agent.gamma
-        rows = [PrioritizingWriter(writer, *window, job.block_size) for writer in writers]
-        player = Player(agent, rows, epsilon, rng)
-        loop = Loop(player, environments, lambda: int(rng.integers(2**31)), job.clip_rewards)
-        puller = Puller(agent, board, job.pull_period)
+        rows = [PrioritizingWriter(writer, *window, setup.block_size) for writer in writers]
+        player = PrioritizingPlayer(agent, rows, epsilon, rng)
+        loop = Loop(player, environments, lambda: int(rng.integers(2**31)), setup.clip_rewards)
+        puller = Puller(agent, board, setup.pull_period)
         puller.wait_for_weights()
         while True:
-            for game in loop.step(max_steps=job.max_steps_per_episode):
-                info = {k: v for k, v in game.last.info.items() if k in job.info_keys}
+            for game in loop.step(max_steps=setup.max_steps_per_episode):
+                info = {k: v for k, v in game.last.info.items() if k in setup.info_keys}
                 board.report.remote(Report(number, game.length, game.total, info))
-            for _ in range(job.num_envs):
+            for _ in range(setup.num_envs):
                 puller.count_step()
 
 
-class Player:
+class PrioritizingPlayer:
     """Acts with a fixed epsilon, and hands each step over with the values that it acted on."""
 
     def __init__(
@@ -128,7 +134,7 @@ class Puller:
         return self._version
 
 
-def _build(job: Job) -> tuple[Any, Any]:
+def _build(setup: CollectorSetup) -> tuple[Any, Any]:
     """The environments and the agent, on one thread of the CPU."""
     console.load_tensorflow()
     import tensorflow as tf
@@ -138,9 +144,9 @@ def _build(job: Job) -> tuple[Any, Any]:
     tf.config.threading.set_inter_op_parallelism_threads(1)
     from agents.config.loading import Loader  # It imports TensorFlow.
 
-    for module in job.modules:
+    for module in setup.modules:
         importlib.import_module(module)
-    Loader().load_text(job.gin_config)
-    create_environment_fn, create_agent_fn = import_ray().cloudpickle.loads(job.makers)
-    environments = [open_environment(create_environment_fn) for _ in range(job.num_envs)]
+    Loader().load_text(setup.gin_config)
+    create_environment_fn, create_agent_fn = import_ray().cloudpickle.loads(setup.makers)
+    environments = [open_environment(create_environment_fn) for _ in range(setup.num_envs)]
     return InProcess(environments), create_agent_fn(environments[0], summary_writer=None)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from agents.distributed.board import Board, Report, Weights
-from agents.distributed.collector import Collector, Job
+from agents.distributed.collector import Collector, CollectorSetup
 from replay.distributed import ShardedReplayBuffer
 from replay.distributed.cluster import import_ray
 
@@ -26,13 +26,13 @@ class Crew:
 
     def __init__(
         self,
-        job: Job,
+        setup: CollectorSetup,
         epsilons: Sequence[float],
         memory: ShardedReplayBuffer,
         options: Mapping[str, Any],
         seed: int,
     ) -> None:
-        self._ray, self._job, self._epsilons, self._memory = import_ray(), job, epsilons, memory
+        self._ray, self._setup, self._epsilons, self._memory = import_ray(), setup, epsilons, memory
         self._rng = np.random.default_rng(seed)
         self._class = self._ray.remote(Collector).options(
             **{"num_cpus": 0, "scheduling_strategy": "SPREAD", **options}
@@ -65,9 +65,9 @@ class Crew:
 
     def _start(self, number: int) -> None:
         actor, seed = self._class.remote(), int(self._rng.integers(2**31))
-        streams = range(number * self._job.num_envs, (number + 1) * self._job.num_envs)
-        writers = [self._memory.writer(s, self._job.block_size, timeout=None) for s in streams]
-        arguments = self._job, number, self._epsilons[number], seed, writers, self._board
+        streams = range(number * self._setup.num_envs, (number + 1) * self._setup.num_envs)
+        writers = [self._memory.writer(s, self._setup.block_size, timeout=None) for s in streams]
+        arguments = self._setup, number, self._epsilons[number], seed, writers, self._board
         self._running[actor.run.remote(*arguments)] = number, actor
 
     def _replace(self, call: Any) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import time
 from collections.abc import Callable
@@ -12,7 +11,7 @@ import gin
 
 from agents.config import registry
 from agents.distributed.agent import ApexAgent
-from agents.distributed.collector import Job
+from agents.distributed.collector import CollectorSetup
 from agents.distributed.crew import Crew, epsilon_ladder
 from agents.runner import Runner
 from replay.distributed.cluster import import_ray
@@ -79,18 +78,17 @@ class ApexRunner(Runner):
         episodes = self._max_steps_per_episode, self._clip_rewards
         config = registry.own_modules(), gin.config_str()
         sizes = self._pull_period, self._block_size, self._num_envs
-        job = Job(*config, self._makers, *episodes, *sizes, self._callbacks.info_keys)
+        setup = CollectorSetup(*config, self._makers, *episodes, *sizes, self._callbacks.info_keys)
         seed = self._draw_seed()
-        crew = Crew(job, self._epsilons, self._memory, self._collector_options, seed)
+        crew = Crew(setup, self._epsilons, self._memory, self._collector_options, seed)
         assert self._resources is not None
         self._resources.callback(crew.close)
         return crew
 
     def _run_train_phase(self) -> None:
-        phase = self._progress.current.train
-        earlier = self._progress.training_steps - phase.steps
-        wanted = min(self._training_steps, (self._max_training_steps or math.inf) - earlier)
         self._agent.eval_mode = False
+        phase = self._progress.current.train
+        wanted = phase.steps + self._quota(phase).steps
         with self._bar("train", self._training_steps, phase.steps) as bar:
             while phase.steps < wanted:
                 self._checkpoint_or_stop(bar)

@@ -13,7 +13,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from agents import devices, losses
-from agents.frame_memory.playing import Player
+from agents.frame_memory.playing import MemoryPlayer
 from agents.frame_memory.policies import GreedyEpsilonPolicy
 from agents.frame_memory.preprocessors import Preprocessor
 from agents.learner import Batch, Learner, Roles, compiled
@@ -146,7 +146,7 @@ class DoubleQNAgent:
             raise RuntimeError("Call compile(optimizer, loss_func) before fit.")
         episodes = checks.whole_number("num_iterations", num_iterations, 0)
         limit = checks.optional_whole_number("max_episode_length", max_episode_length)
-        player = Player(env, self.preprocessor, self._action_repeat, self.memory)
+        player = MemoryPlayer(env, self.preprocessor, self._action_repeat, self.memory)
         choose = functools.partial(self._choose, self.policy)
         learn = functools.partial(self._learn, self._learner)
         returns = []
@@ -167,7 +167,7 @@ class DoubleQNAgent:
         """Returns the mean unprocessed return and the mean length in steps, at epsilon .01."""
         episodes = checks.whole_number("num_episodes", num_episodes)
         limit = checks.optional_whole_number("max_episode_length", max_episode_length)
-        player = Player(env, self.preprocessor.clone(), self._action_repeat)
+        player = MemoryPlayer(env, self.preprocessor.clone(), self._action_repeat)
         choose = functools.partial(self._choose, self._evaluation_policy)
         mean_return, mean_length = np.mean([player.play(choose, limit) for _ in range(episodes)], 0)
         return float(mean_return), float(mean_length)

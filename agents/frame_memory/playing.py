@@ -44,7 +44,7 @@ class _Repeating:
         return pooled, total, done, info
 
 
-class Player:
+class MemoryPlayer:
     """Plays a Gymnasium environment, or one whose `step` gives (observation, reward, done, info).
 
     With a `memory`, it stores what it plays.
@@ -123,7 +123,7 @@ def memory_burn_in(
             f"{type(policy).__name__} needs action values, and a burn-in has no network. "
             "Use UniformRandomPolicy."
         ) from None
-    player = Player(env, preprocessors, action_repeat, memory)
+    player = MemoryPlayer(env, preprocessors, action_repeat, memory)
     while len(memory) < wanted:
         player.play(lambda _: policy.select_action(), wanted - len(memory))
 

@@ -1,1 +1,1 @@
-"""Logging a run's steps, and training and scoring agents on logged steps."""
+"""Training and scoring agents on logged steps."""

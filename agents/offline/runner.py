@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -113,13 +112,10 @@ class OfflineRunner(Runner):
         return progress
 
     def _run_train_phase(self) -> None:
-        phase, done = self._progress.current.train, self._progress.training_steps
-        left = min(
-            self._training_steps - phase.steps, (self._max_training_steps or math.inf) - done
-        )
         self._agent.eval_mode = False
+        phase = self._progress.current.train
         with self._bar("train", self._training_steps, phase.steps) as bar:
-            for _ in range(int(left)):
+            for _ in range(int(self._quota(phase).steps)):
                 self._checkpoint_or_stop(bar)
                 start = time.perf_counter()
                 self._agent.learn_from(self._batches.sample())

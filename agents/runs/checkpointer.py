@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from agents import compat
 from agents.config import parameters, registry
@@ -29,18 +28,6 @@ _log = logging.getLogger(__name__)
 
 class _DeclinedError(layout.DamagedRunError):
     """The files are whole, but the agent did not take them."""
-
-
-def load_buffer(replay: Any, directory: os.PathLike[str], number: int) -> None:
-    """Loads an agent's buffer: strictly, unless a `load` has only Dopamine's arguments."""
-    options = compat.accepted(replay.load, strict=True)
-    options = compat.accepted(getattr(replay, "memory", replay).load, **options)
-    try:
-        replay.load(os.fspath(directory), number, **options)
-    except FileNotFoundError:
-        raise
-    except tf.errors.NotFoundError as error:  # This is how Dopamine's buffers say it.
-        raise FileNotFoundError(error.message) from error
 
 
 class Checkpointer:
@@ -67,8 +54,8 @@ class Checkpointer:
         self.resumed_play: Any = None  # The `play` that was saved with the checkpoint resumed.
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
-        self._unwritten: dict[Path, Any] | None = None  # A dict while archives are put off.
-        self._replay: Any = None  # An agent that keeps it saves it, along with its weights.
+        self._unwritten: dict[Path, Any] | None = None  # Archives left to the writing thread.
+        self._replay: Any = None  # None if the agent saves its buffer itself.
         if hand_over := getattr(agent, "hand_over_files", None):
             self._replay = hand_over(**compat.accepted(hand_over, write=self._write_archive))
 
@@ -86,8 +73,8 @@ class Checkpointer:
     ) -> None:
         """Saves the end of the last iteration, or the one under way after its first `steps`.
 
-        Only the first kind waits for its files. `play` is the caller's own state.
-        The marker waits for `log_saved` too.
+        The second kind is written in the background. `play` describes the games under way, and the
+        checkpoint counts only once the run's log is saved too, which `log_saved` tells.
         """
         self.wait()
         wait = steps is None
@@ -218,7 +205,7 @@ class Checkpointer:
 
     def _load_replay(self, source: Checkpoint) -> bool:
         try:
-            load_buffer(self._replay, source.directory, source.number)
+            compat.load_buffer(self._replay, source.directory, source.number)
         except FileNotFoundError as error:
             if not self._agent.allow_partial_reload:
                 raise
@@ -228,7 +215,7 @@ class Checkpointer:
 
     def _close_stored_episodes(self) -> None:
         """An older buffer may stop in episodes that the run has long left."""
-        if hasattr(getattr(self._replay, "memory", self._replay), "end_episode"):
+        if hasattr(compat.memory_of(self._replay), "end_episode"):
             for stream in range(getattr(self._replay, "num_streams", 1)):
                 self._replay.end_episode(None, stream)
 

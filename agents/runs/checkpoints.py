@@ -34,7 +34,7 @@ class Checkpoint:
     """The state after iteration `number`, or after the first `steps` steps of it.
 
     The second kind has a directory to itself, so that no checkpoint has to overwrite another.
-    Format 1 counted episodes there, which are never more than the steps, so the order holds.
+    Format 1 named it after the episodes played. Those are at most the steps, so it sorts first.
     """
 
     root: Path

@@ -1,6 +1,7 @@
 """Saves the games that are under way, and rebuilds their environments from seeds and actions."""
 
 import copy
+import random
 from typing import Any
 
 import numpy as np
@@ -33,8 +34,14 @@ def restore(loop: Loop, saved: Saved) -> list[int]:
     Those games cannot go on, so the caller must cut them.
     """
     requests = {stream: (game, loop.keep_moves) for stream, game in saved.items()}
+    # An environment may draw from the global generators, which the checkpoint has just restored.
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    rebuilt = loop.environments.call(_play_again, requests)
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)
     lost = []
-    for stream, game in loop.environments.call(_play_again, requests).items():
+    for stream, game in rebuilt.items():
         if game is None:
             was = saved[stream]
             game = Game(was["seed"], was["max_steps"], Step(**was["last"]))
@@ -57,8 +64,8 @@ def _play_again(environment: Any, request: tuple[dict[str, Any], bool]) -> Game 
             return None
         if game.note(action, result).over:
             return None
-    same_sight = _bytes_of(game.last.observation) == _bytes_of(saved["last"]["observation"])
-    return game if same_sight and game.total == saved["total"] else None
+    is_same = _bytes_of(game.last.observation) == _bytes_of(saved["last"]["observation"])
+    return game if is_same and game.total == saved["total"] else None
 
 
 def _plain_step(step: Step) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """Keeps a second process out of a run's directory."""
 
+import contextlib
 import io
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from agents.runs import layout
@@ -15,7 +17,24 @@ class _LockFile(io.FileIO):
         self.close()
 
 
-def acquire(directory: Path) -> io.FileIO:
+@contextlib.contextmanager
+def claimed(directory: Path) -> Iterator[None]:
+    """Holds a directory's lock. A directory that it had to make is removed if it stays empty."""
+    is_new = not directory.exists()
+    if not is_new and not directory.is_dir():
+        raise NotADirectoryError(f"base_dir must be a directory, but {directory} is a file.")
+    directory.mkdir(parents=True, exist_ok=True)
+    with _acquire(directory):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                if is_new and os.listdir(directory) == [layout.LOCK]:
+                    (directory / layout.LOCK).unlink()
+                    directory.rmdir()
+
+
+def _acquire(directory: Path) -> io.FileIO:
     """Returns a file that holds the lock until it is closed, or until this process dies."""
     file = _LockFile(directory / layout.LOCK, "a+")
     forks.on_fork(file.leave_to_parent)

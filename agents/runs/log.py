@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from agents import compat
 from agents.episodes import Game, clipped
 from replay import OutOfGraphReplayBuffer, checkpoint
 from replay.checkpoint.saved import open_checkpoint
@@ -66,7 +65,7 @@ class ReplayLog:
             if after.ended and self._buffer.add_count >= self._shard_size:
                 self._close_shard()
 
-    def flush(self) -> None:
+    def _flush(self) -> None:
         """Writes the shard that is being filled, and waits for it."""
         self.start_flush()
         if self._saving is not None:
@@ -77,12 +76,12 @@ class ReplayLog:
         if self._buffer is not None and self._unsaved:
             shards.write_index(self._directory, self._first_steps)
             number = len(self._first_steps) - 1
-            self._saving = compat.start_saving(self._buffer, str(self._directory), number)
+            self._saving = self._buffer.save(str(self._directory), number, wait=False)
             self._unsaved = False
         return self._saving
 
     def _close_shard(self) -> None:
-        self.flush()
+        self._flush()
         self._buffer = None
 
     def _frame(self, observation: Any) -> np.ndarray:
@@ -127,7 +126,7 @@ class ReplayLog:
         if len(buffer) > wanted:
             _truncate(buffer, wanted)
             self._unsaved = True
-            self.flush()
+            self._flush()
         # A shard that is short of steps is from before logging was switched off for a while.
         if len(buffer) < wanted or buffer.add_count >= self._shard_size:
             self._buffer = None

@@ -55,7 +55,7 @@ def changes(
     if "Runner.num_envs" in present:
         saved = {"Runner.num_envs": "1", **saved}  # Format 1 knew no other.
     present = {name: value for name, value in present.items() if name in saved or name in bound}
-    # A binding that no call took gets a warning of its own.
+    # A binding that no call took is no change either: it gets a warning of its own.
     saved = {name: value for name, value in saved.items() if name in present or name not in bound}
     lines = []
     refused = []

@@ -31,8 +31,8 @@ def init_from(source: str | os.PathLike[str], agent: Any) -> None:
     loaded = 0
     for layer, group in itertools.groupby(pairs, lambda pair: _layer_of(pair[1])):
         members = list(group)
-        if misfits := [text for _, *pair in members if (text := _misfit(*pair))]:
-            left_out.append(f"{layer} starts anew: {misfits[0]}.")
+        if mismatches := [text for _, *pair in members if (text := _mismatch(*pair))]:
+            left_out.append(f"{layer} starts anew: {mismatches[0]}.")
             continue
         for place, _, value in members:
             weights[place] = value
@@ -52,7 +52,7 @@ def _layer_of(variable: Any) -> str:
     return name.rpartition("/")[0] or name
 
 
-def _misfit(variable: Any, value: Any) -> str | None:
+def _mismatch(variable: Any, value: Any) -> str | None:
     if value is None:
         return f"nothing was saved for its {variable.name}"
     if np.shape(value) != (shape := tuple(variable.shape)):

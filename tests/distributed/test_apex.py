@@ -18,7 +18,7 @@ import agents
 from agents import cli, losses, trained
 from agents.distributed.agent import error_of_huber
 from agents.distributed.board import Board, Weights
-from agents.distributed.collector import Player, Puller
+from agents.distributed.collector import PrioritizingPlayer, Puller
 from agents.distributed.crew import Crew
 from agents.episodes import Step
 from agents.runs.directory import RunDirectory
@@ -142,7 +142,7 @@ def test_a_collector_plays_with_its_epsilon_and_with_the_weights_that_it_pulls(r
         ray.get(board.publish.remote(Weights(version, ray.put(weights))))
 
     def share_of_action_1(epsilon):
-        player = Player(agent, [None], epsilon, np.random.default_rng(0))
+        player = PrioritizingPlayer(agent, [None], epsilon, np.random.default_rng(0))
         return np.mean([player.choose_actions({0: first}) for _ in range(400)])
 
     publish(0, [1, 0])
