@@ -21,7 +21,7 @@ VARIANTS = {
     "full rainbow": ("RainbowAgent", {**FULL, "final_beta": 1.0, "beta_period": 50}),
     "quantile": ("QuantileAgent", {"num_atoms": 4, "two_estimators": True}),
     "munchausen": ("MunchausenAgent", {"double_dqn": True, "noisy": True}),
-    "iqn": ("ImplicitQuantileAgent", {**FULL, "update_priorities": True, "jit_compile": True}),
+    "iqn": ("ImplicitQuantileAgent", {**FULL, "update_priorities": True}),
 }
 
 
@@ -154,7 +154,7 @@ def test_entropy_exploration_draws_from_its_policy_and_evaluation_is_greedy():
 
 
 def test_rainbow_sets_priorities_to_the_root_of_the_loss_and_anneals_beta():
-    with variant("full rainbow") as agent:
+    with tiny.agent(agents.RainbowAgent, **EAGER, final_beta=1.0, beta_period=50) as agent:
         play(agent, 25)
         assert agent._replay.beta == pytest.approx(0.75)
         sampled = []
@@ -189,9 +189,18 @@ def test_a_vmin_of_zero_is_not_taken_as_unset():
         assert agent.support.tolist() == [0, 5, 10]
 
 
-@pytest.mark.parametrize("name", VARIANTS)
-def test_stopping_in_mid_episode_and_resuming_equals_never_stopping(name, tmp_path):
-    with variant(name) as unbroken, variant(name, seed=1) as resumed:
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {}) for name in VARIANTS if name not in ("dqn", "iqn")),
+        ("dqn", {"jit_compile": True}),
+        ("iqn", {"dueling": False, "noisy": False}),
+        pytest.param("iqn", {"jit_compile": True}, marks=pytest.mark.slow),  # XLA takes 20 seconds.
+    ],
+    ids=str,
+)
+def test_stopping_in_mid_episode_and_resuming_equals_never_stopping(name, options, tmp_path):
+    with variant(name, **options) as unbroken, variant(name, **options, seed=1) as resumed:
         play(unbroken, 22)
         bundle, before = unbroken.bundle_and_checkpoint(tmp_path, 0), unbroken.get_weights()
         assert resumed.unbundle(tmp_path, 0, bundle)

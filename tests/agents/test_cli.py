@@ -1,48 +1,21 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
 
 import cv2
-import gin
 import keras
 import numpy as np
 import pytest
 from PIL import Image
 
-from agents import cli, console
 from agents.runs.directory import RunDirectory
 from tests.agents import tiny
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    return tiny.train(tmp_path_factory.mktemp("runs") / "dqn_0")
-
-
 @pytest.fixture
-def run(trained, tmp_path):
-    return shutil.copytree(trained, tmp_path / "dqn_0")
-
-
-@pytest.fixture
-def replay(capsys, monkeypatch):
-    """Runs the command in this process, and gives its exit status and its output."""
-    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
-    monkeypatch.setattr(console, "_show_plain_messages", lambda: None)
-    monkeypatch.setattr(console, "load_tensorflow", lambda: None)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    monkeypatch.setenv("SDL_AUDIODRIVER", "dummy")
-
-    def call(*arguments):
-        gin.clear_config()
-        capsys.readouterr()
-        status = cli.main([str(argument) for argument in arguments])
-        return status, "".join(capsys.readouterr())
-
-    return call
+def run(plain_run, tmp_path):
+    return shutil.copytree(plain_run, tmp_path / "dqn_0")
 
 
 @pytest.mark.slow
@@ -64,7 +37,7 @@ def test_agents_train_resumes_a_run_and_prints_only_its_own_lines(run, tmp_path,
     assert starts == ["Resuming", "Changed", "Changed", "Finished"]
 
 
-def test_help_inspect_and_verify_do_not_load_tensorflow(trained):
+def test_help_inspect_and_verify_do_not_load_tensorflow(plain_run):
     script = """
 import contextlib, runpy, sys
 from agents.cli import main
@@ -77,7 +50,7 @@ with contextlib.suppress(SystemExit):
     runpy.run_module("agents.train", run_name="__main__", alter_sys=True)
 assert "tensorflow" not in sys.modules
 """
-    output = subprocess.check_output([sys.executable, "-c", script, trained], text=True)
+    output = subprocess.check_output([sys.executable, "-c", script, plain_run], text=True)
     assert "dqn_cartpole" in output
     assert "--gin_bindings:" in output
 
@@ -107,13 +80,14 @@ def test_a_directory_that_is_no_run_gets_a_message(command, replay, tmp_path):
     assert output.startswith(f"error: {tmp_path}")
 
 
-def test_inspect_describes_a_run(trained, replay):
-    report, last = json.loads(replay("inspect", trained, "--json")[1]), tiny.metrics(trained)[-1]
+def test_inspect_describes_a_run(plain_run, replay):
+    report = json.loads(replay("inspect", plain_run, "--json")[1])
+    last = tiny.metrics(plain_run)[-1]
     assert (report["agent"], report["environment"]) == ("DQNAgent", "CartPole-v1")
     assert (report["iterations"], report["latest"]) == (3, last)
-    assert report["best"]["iteration"] == RunDirectory(trained).read_best()["iteration"]
+    assert report["best"]["iteration"] == RunDirectory(plain_run).read_best()["iteration"]
     assert report["replay"]["fields"]["observation"] == {"shape": [4], "dtype": "float32"}
-    assert "150 of 150 rows (100%)" in replay("inspect", trained)[1]
+    assert "150 of 150 rows (100%)" in replay("inspect", plain_run)[1]
 
 
 def test_inspect_describes_and_draws_dopamines_files(replay, tmp_path):
@@ -180,17 +154,17 @@ def test_evaluate_imports_nothing_for_a_run_unless_allowed(run, replay, tmp_path
     assert (status, "stranger ran" in output) == (0, True)
 
 
-def test_evaluate_films_the_first_episode(trained, replay, tmp_path):
+def test_evaluate_films_the_first_episode(plain_run, replay, tmp_path):
     for name in "a.gif", "a.mp4":
         _, output = replay(
-            "evaluate", trained, "--episodes=2", "--json", "--video", tmp_path / name
+            "evaluate", plain_run, "--episodes=2", "--json", "--video", tmp_path / name
         )
     steps = json.loads(output.splitlines()[-1])["lengths"][0]
     with Image.open(tmp_path / "a.gif") as gif:
         assert gif.size == (600, 400)
         assert 1 < gif.n_frames <= steps  # Equal frames are merged.
     assert cv2.VideoCapture(str(tmp_path / "a.mp4")).get(cv2.CAP_PROP_FRAME_COUNT) == steps
-    assert "must end in .gif or .mp4" in replay("evaluate", trained, "--video=a.avi")[1]
+    assert "must end in .gif or .mp4" in replay("evaluate", plain_run, "--video=a.avi")[1]
 
 
 def test_plot_groups_seeds_and_keeps_names_as_text(run, replay, tmp_path):
@@ -210,9 +184,8 @@ def test_plot_groups_seeds_and_keeps_names_as_text(run, replay, tmp_path):
 def test_report_looks_through_macros_when_it_groups_runs(replay, tmp_path):
     for name, seed, gamma in ("a_1", 1, 0.9), ("a_2", 2, 0.9), ("b", 1, 0.5):
         macros = f"Runner.seed = %SEED\nSEED = %N\nN = {seed}\nDQNAgent.gamma = %G\nG = {gamma}"
-        tiny.train(
-            tmp_path / name, macros, "Runner.num_iterations = 1", "Runner.training_steps = 1"
-        )
+        short = "Runner.num_iterations = 1", "Runner.training_steps = 1"
+        tiny.train(tmp_path / name, macros, *short, "Runner.evaluation_episodes = 0")
     assert replay("report", tmp_path, "--out", tmp_path / "a.csv")[0] == 0
     rows = [line.split(",")[:5] for line in (tmp_path / "a.csv").read_text().splitlines()[1:]]
     assert rows == [
@@ -240,9 +213,9 @@ def test_an_environments_name_imports_nothing_unless_allowed(run, replay, tmp_pa
     assert (status, "it ran" in output) == (0, True)
 
 
-def test_evaluate_warns_of_a_binding_that_it_does_not_use(trained, replay, caplog):
+def test_evaluate_warns_of_a_binding_that_it_does_not_use(plain_run, replay, caplog):
     flags = [f"--gin_bindings=Runner.{name}=5" for name in ("seed", "max_steps_per_episode")]
-    _, output = replay("evaluate", trained, "--episodes=1", "--json", *flags)
+    _, output = replay("evaluate", plain_run, "--episodes=1", "--json", *flags)
     assert json.loads(output)["lengths"] == [5]
     assert caplog.messages == ["The binding Runner.seed has no effect on this command."]
 

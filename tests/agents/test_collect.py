@@ -13,19 +13,15 @@ from agents.runs.directory import RunDirectory
 from replay import checkpoint, drivers
 from replay.restore import restore_buffer
 from tests.agents import tiny
-from tests.agents.test_cli import replay  # noqa: F401
 from tests.drivers.mocks import stacked
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return tiny.train(tmp_path_factory.mktemp("runs") / "dqn", "Runner.num_iterations = 1")
-
-
 @pytest.fixture
-def command(request, run):
-    call = request.getfixturevalue("replay")
-    return lambda out, *more, steps=50: call("collect", run, "--steps", steps, "--out", out, *more)
+def command(replay, plain_run):
+    def collect(out, *more, steps=50):
+        return replay("collect", plain_run, "--steps", steps, "--out", out, *more)
+
+    return collect
 
 
 def rows_of(path):
@@ -33,13 +29,13 @@ def rows_of(path):
     return stacked(list(drivers.load_tfrecord_dataset(path, **options)))
 
 
-def test_both_formats_hold_every_step_of_the_same_play(command, run, tmp_path):
+def test_both_formats_hold_every_step_of_the_same_play(command, plain_run, tmp_path):
     records, folder = tmp_path / "é 1.tfrecord", tmp_path / "é 2"
-    before = tiny.snapshot(run)
+    before = tiny.snapshot(plain_run)
     for out in records, folder:
         status, output = command(out, "--epsilon", 1, steps=100)
         assert (status, output[:15]) == (0, "Wrote 100 steps")
-    assert tiny.snapshot(run) == before
+    assert tiny.snapshot(plain_run) == before
     assert {path.name for path in tmp_path.iterdir()} == {records.name, "é 1.tfrecord.spec", "é 2"}
 
     rows = rows_of(records)
@@ -62,9 +58,9 @@ def test_both_formats_hold_every_step_of_the_same_play(command, run, tmp_path):
     np.testing.assert_array_equal(batch["next_state"][each, :, -1], following)
 
 
-def test_the_actions_are_those_of_the_agents_own_loop(command, run, tmp_path):
+def test_the_actions_are_those_of_the_agents_own_loop(command, plain_run, tmp_path):
     command(tmp_path / "a.tfrecord", "--epsilon", 0)
-    rows, directory = rows_of(tmp_path / "a.tfrecord"), RunDirectory(run)
+    rows, directory = rows_of(tmp_path / "a.tfrecord"), RunDirectory(plain_run)
     weights = directory.read_weights("latest")[0]
     with trained.load(directory, weights, ["DQNAgent.epsilon_eval = 0.0"], False).agent as agent:
         actions = [
@@ -152,7 +148,7 @@ class Noise(gymnasium.Env):
 @pytest.mark.filterwarnings("error:.*saves only")
 def test_logging_collecting_and_drawing_noise_give_no_advice_on_a_storage(tmp_path):
     bindings = "Runner.num_iterations = 1", "Runner.training_steps = 120"
-    idle = "DQNAgent.min_replay_history = 1000", "Runner.evaluation_episodes = 0"
+    idle = tiny.NO_LEARNING, "Runner.evaluation_episodes = 0"
     agents.load_gin_configs([], [tiny.RUN, *bindings, *idle])
     runner = agents.Runner(tmp_path / "run", agents.create_agent, Noise, log_shard_size=1000)
     runner.run_experiment()

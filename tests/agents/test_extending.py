@@ -65,7 +65,11 @@ def held(agent):
     return {name: each.numpy() for name, each in agent._learner.held.variables().items()}
 
 
-@pytest.mark.parametrize("options", [{"jit_compile": True}, {"two_estimators": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"two_estimators": True}, pytest.param({"jit_compile": True}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_held_layers_are_trained_and_resume_exactly(options, tmp_path):
     with (
         tiny.agent(Holding, **EAGER, **options) as unbroken,
@@ -196,14 +200,14 @@ def test_an_agent_stores_its_extras_and_gets_its_kind_of_batch():
 
 
 def test_the_auxiliary_example_logs_its_error_and_resumes_on_two_environments(tmp_path):
-    def train(name, iterations):
+    def train(directory):
         gin.clear_config()
         bindings = [tiny.RUN, "create_agent.agent_name = @PredictingAgent", "Runner.num_envs = 2"]
         bindings += ["DQNAgent.summary_writing_frequency = 10", "DQNAgent.jit_compile = False"]
-        auxiliary_loss.main(tmp_path / name, [*bindings, f"Runner.num_iterations = {iterations}"])
+        auxiliary_loss.main(directory, [*bindings, "Runner.num_iterations = 2"])
 
-    for name, iterations in ("unbroken", 2), ("resumed", 1), ("resumed", 2):
-        train(name, iterations)
+    train(tmp_path / "unbroken")
+    train(tiny.rewound(tmp_path / "unbroken", tmp_path / "resumed"))
     tiny.assert_same_outcome(tmp_path / "resumed", tmp_path / "unbroken")
     assert len(tiny.outcome(tmp_path / "resumed")["variables"]["held"]["optimizers"]) == 4
     events = EventAccumulator(str(tmp_path / "unbroken"), {"tensors": 0}).Reload()

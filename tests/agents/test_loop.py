@@ -41,8 +41,9 @@ class Counter(gymnasium.Env):
         return self.shown, float(action), self.left == 0, False, {"shown": self.shown.item()}
 
 
-def runner(directory, *bindings, environment=Counter, agent=None):
+def runner(directory, *bindings, environment=Counter, agent=None, learns=False):
     gin.clear_config()
+    bindings += () if learns else (tiny.NO_LEARNING,)
     agents.load_gin_configs([], [tiny.RUN, "Runner.num_iterations = 1", *bindings])
     if agent:
         gin.bind_parameter("create_agent.agent_name", agent)
@@ -101,7 +102,8 @@ def test_the_agent_acts_on_each_state_with_the_info_that_came_with_it(num_envs, 
 def test_the_replay_ratio_and_the_budget_do_not_depend_on_num_envs(num_envs, repeats, tmp_path):
     due = []
     bindings = f"Runner.num_envs = {num_envs}", f"DQNAgent.updates_per_step = {repeats}"
-    run = runner(tmp_path, *bindings, "Runner.training_steps=200", "Runner.max_training_steps=100")
+    bindings += "Runner.training_steps = 200", "Runner.max_training_steps = 100"
+    run = runner(tmp_path, *bindings, learns=True)
     run._agent._learn = lambda: due.append(run._agent.training_steps)
     run.run_experiment()
     assert run._agent.training_steps == tiny.metrics(tmp_path)[0]["training_steps"] == 100
@@ -132,10 +134,10 @@ def test_the_log_holds_every_step_of_every_environment_in_whole_episodes(tmp_pat
 
 
 def test_four_environments_resume_exactly(unbroken, tmp_path):
-    tiny.train(tmp_path, FOUR, "Runner.num_iterations = 1")
+    run = tiny.rewound(unbroken, tmp_path / "run")
     with pytest.raises(ValueError, match=r"cannot resume with.*num_envs: 4 -> 2"):
-        tiny.runner(tmp_path, "Runner.num_envs = 2")
-    tiny.assert_same_outcome(tiny.train(tmp_path, FOUR), unbroken)
+        tiny.runner(run, "Runner.num_envs = 2")
+    tiny.assert_same_outcome(tiny.train(run, FOUR), unbroken)
 
 
 @needs_fork

@@ -24,12 +24,12 @@ ALWAYS = "Runner.checkpoint_seconds = 1e-9"
 LOGGED = "Runner.log_shard_size = 40", "Runner.num_iterations = 2"
 
 
-def stop_after(run, rounds):
-    """Runs until a SIGTERM that comes in the loop's nth step. Returns False if the run ended."""
+def stop_after(run, rounds, eval_mode=False):
+    """Runs until a SIGTERM in the loop's nth step in that mode. Returns False if the run ended."""
     step, calls = run._loop.step, itertools.count(1)
 
     def signalled(*arguments):
-        if next(calls) == rounds:
+        if run._agent.eval_mode == eval_mode and next(calls) == rounds:
             run._stop.signal_number = signal.SIGTERM
         return step(*arguments)
 
@@ -45,26 +45,22 @@ def newest(directory):
     return RunDirectory(directory).checkpoints()[-1]
 
 
-def assert_same_run(directory, expected):
-    tiny.assert_same_outcome(directory, expected)
-    assert steps(offline.load_dataset(directory)) == steps(offline.load_dataset(expected))
-
-
 @pytest.mark.parametrize(
     ("bindings", "rounds"),
-    [([], 37), ([FOUR, *tiny.as_prioritized("rainbow"), "DQNAgent.noisy = True"], 17)],
+    [([], 37), ([FOUR, *tiny.as_prioritized("rainbow"), "DQNAgent.noisy = True"], 7)],
     ids=["one", "four"],
 )
 def test_neither_stopping_nor_saving_in_mid_episode_changes_the_result(bindings, rounds, tmp_path):
-    unbroken = tiny.train(tmp_path / "unbroken", *LOGGED, *bindings)
-    phases = set()
-    while stop_after(tiny.runner(tmp_path / "stopped", *LOGGED, *bindings), rounds):
-        last = newest(tmp_path / "stopped")
-        play = archive.read(last.directory / last.read_marker().bundle).get("play", {})
-        phases.add(play.get("eval_mode"))
-    assert phases >= {False, True}
-    assert_same_run(tmp_path / "stopped", unbroken)
-    assert_same_run(tiny.train(tmp_path / "saved", *LOGGED, *bindings, ALWAYS), unbroken)
+    run = tmp_path / "stopped"
+    bindings = *LOGGED, *bindings
+    # It stops in the first evaluation. Then it saves at every chance, and stops in training.
+    for eval_mode, steps_in_mode, saving in (True, 3, []), (False, rounds, [ALWAYS]):
+        assert stop_after(tiny.runner(run, *bindings, *saving), steps_in_mode, eval_mode)
+        saved = archive.read(newest(run).directory / newest(run).read_marker().bundle)
+        assert saved["play"]["eval_mode"] == eval_mode
+    unbroken = tiny.train(tmp_path / "unbroken", *bindings)
+    tiny.assert_same_outcome(tiny.train(run, *bindings), unbroken)
+    assert steps(offline.load_dataset(run)) == steps(offline.load_dataset(unbroken))
 
 
 @pytest.mark.slow
@@ -173,10 +169,10 @@ def test_an_agent_with_its_own_episode_hooks_is_saved_between_episodes(tmp_path)
 
 
 def test_weights_from_within_an_iteration_do_not_become_the_best(tmp_path):
-    runner(tmp_path).run_experiment()
+    runner(tmp_path, learns=True).run_experiment()
     best = RunDirectory(tmp_path).read_best()
     for _ in range(2):
-        assert stop_after(runner(tmp_path, "Runner.num_iterations = 2"), 1)
+        assert stop_after(runner(tmp_path, "Runner.num_iterations = 2", learns=True), 1)
     np.testing.assert_equal(RunDirectory(tmp_path).read_best(), best)
 
 

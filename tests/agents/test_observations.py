@@ -1,16 +1,15 @@
 """Dict observations and action masks, from the environment to the target."""
 
-import functools
-
 import gin
 import gymnasium
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 
 import agents
-from agents import collect, trained
+from agents import collect, learner, trained
 from agents.runs.directory import RunDirectory
 from tests.agents import tiny
 from tests.agents.test_agents import VARIANTS, variant
@@ -70,11 +69,10 @@ IQN = [*tiny.as_prioritized("implicit_quantile"), "RainbowAgent.network = @DictN
     ids=["mask in the observation", "iqn on three", "flattened munchausen"],
 )
 def test_a_masked_run_plays_legally_resumes_and_exports(bindings, tmp_path):
-    train = functools.partial(tiny.train, tmp_path / "a", *bindings)
-    train("Runner.num_iterations = 1")
-    train("Runner.num_iterations = 2")
-    tiny.train(tmp_path / "b", *bindings, "Runner.num_iterations = 2")
-    tiny.assert_same_outcome(tmp_path / "a", tmp_path / "b")
+    bindings = [*bindings, "Runner.num_iterations = 2"]
+    unbroken = tiny.train(tmp_path / "b", *bindings)
+    tiny.train(tiny.rewound(unbroken, tmp_path / "a"), *bindings)
+    tiny.assert_same_outcome(tmp_path / "a", unbroken)
 
     gin.clear_config()
     run = RunDirectory(tmp_path / "a")
@@ -91,7 +89,7 @@ def test_a_masked_run_plays_legally_resumes_and_exports(bindings, tmp_path):
 
 @pytest.mark.parametrize("stack_size", [1, 2])
 def test_a_loss_gets_dicts_with_their_dtypes_and_the_masks_of_both_states(stack_size, tmp_path):
-    short = "Runner.num_iterations = 1", "DQNAgent.min_replay_history = 1000"
+    short = "Runner.num_iterations = 1", "Runner.evaluation_episodes = 0", tiny.NO_LEARNING
     runner = tiny.runner(tmp_path, *DICTS, *short, f"DQNAgent.stack_size = {stack_size}")
     runner.run_experiment()
     batch = runner._agent._form.unpack(runner._agent._replay.memory.sample(500))
@@ -119,13 +117,19 @@ def test_every_agent_acts_and_explores_only_legally(name):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_target_takes_the_legal_next_action(name):
-    def losses(*mask):
-        gin.clear_config()
-        masks = {"next_action_mask": np.tile(mask, (4, 1))} if mask else {}
-        with variant(name, action_masks=bool(mask), jit_compile=False) as agent:
-            return agent._update(tiny.batch(**masks)).numpy()
+    with variant(name, action_masks=True) as agent:
+        batch = {key: tf.constant(value) for key, value in tiny.batch().items()}
+        generators = {"generators": agent._learner.variables()["generators"]}
+        start = {"generators": [each.numpy() for each in generators["generators"]]}
 
-    first, second, free = losses(1, 0), losses(0, 1), losses()
+        def losses(loss, *mask):
+            learner.restore(generators, start)  # Each call gets the same noise and fractions.
+            masks = {"next_action_mask": tf.constant([mask] * 4)} if mask else {}
+            return loss(agent._learner.roles[0], batch | masks).numpy()
+
+        first = losses(agent._penalised_loss, 1, 0)
+        second = losses(agent._penalised_loss, 0, 1)
+        free = losses(agent._loss)
     assert (first != second).all()
     if name != "munchausen":  # Its soft maximum mixes the two.
         assert ((free == first) | (free == second)).all()
@@ -173,7 +177,8 @@ def test_what_cannot_work_is_refused_by_name(bindings, message, tmp_path):
 
 
 def test_a_masked_run_is_logged_but_not_learned_from_offline(tmp_path):
-    tiny.train(tmp_path / "a", *MASKED, "Runner.log_shard_size = 99", "Runner.num_iterations = 1")
+    logged = "Runner.log_shard_size = 99", "Runner.num_iterations = 1", tiny.NO_LEARNING
+    tiny.train(tmp_path / "a", *MASKED, *logged)
     offline = "create_runner.schedule = 'offline'", f"OfflineRunner.data_dir = '{tmp_path / 'a'}'"
     with pytest.raises(ValueError, match="Offline training does not work with action_masks"):
         tiny.runner(tmp_path / "b", *MASKED, *offline)

@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import sys
 
 import gin
 import gymnasium
@@ -12,7 +11,7 @@ import pytest
 import tensorflow as tf
 
 import agents
-from agents import cli, console, losses
+from agents import losses
 from agents.offline.runner import OfflineRunner
 from agents.runs.directory import RunDirectory
 from agents.runs.log import ReplayLog
@@ -21,7 +20,7 @@ from replay.offline import shards
 from tests.agents import tiny
 from tests.offline.samples import everything, numbered, steps
 
-LOGGING = "Runner.log_shard_size = 50", "Runner.evaluation_episodes = 0"
+LOGGING = "Runner.log_shard_size = 50", "Runner.evaluation_episodes = 0", tiny.NO_LEARNING
 
 
 class Recorded(gymnasium.Wrapper):
@@ -179,8 +178,8 @@ def test_an_online_run_can_take_its_batches_from_a_log(logged, tmp_path):
         "Runner.training_steps = 10",
     ]
     tiny.train(tmp_path / "unbroken", *bindings, "Runner.num_iterations = 2")
-    for iterations in 1, 2:
-        tiny.train(tmp_path / "resumed", *bindings, f"Runner.num_iterations = {iterations}")
+    resumed = tiny.rewound(tmp_path / "unbroken", tmp_path / "resumed")
+    tiny.train(resumed, *bindings, "Runner.num_iterations = 2")
     tiny.assert_same_outcome(tmp_path / "resumed", tmp_path / "unbroken")
 
 
@@ -278,19 +277,6 @@ def test_a_run_that_cannot_work_is_refused_and_leaves_nothing(bindings, message,
 # The commands.
 
 
-@pytest.fixture
-def replay(capsys, monkeypatch):
-    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
-    monkeypatch.setattr(console, "_show_plain_messages", lambda: None)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-
-    def call(*arguments):
-        capsys.readouterr()
-        return cli.main(list(map(str, arguments))), "".join(capsys.readouterr())
-
-    return call
-
-
 @pytest.mark.parametrize(
     ("source", "format", "episodes", "count"),
     [
@@ -327,7 +313,6 @@ def test_collected_records_and_a_collected_checkpoint_are_the_same_dataset(
     unbroken, replay, tmp_path
 ):
     for name in "steps.tfrecord", "steps":
-        gin.clear_config()
         flags = "--steps", 80, "--epsilon", 1, "--out", tmp_path / name
         assert replay("collect", unbroken, *flags)[0] == 0
     records, saved = (offline.load_dataset(tmp_path / name) for name in ("steps.tfrecord", "steps"))

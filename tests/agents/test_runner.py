@@ -17,14 +17,9 @@ from replay.circular_replay_buffer import WrappedReplayBuffer
 from tests.agents import tiny
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return tiny.train(tmp_path_factory.mktemp("runs") / "un run été")
-
-
 @pytest.fixture
-def run(unbroken, tmp_path):
-    return shutil.copytree(unbroken, tmp_path / "run")
+def run(plain_run, tmp_path):
+    return shutil.copytree(plain_run, tmp_path / "run")
 
 
 def numbers(directory, pattern="complete.*"):
@@ -33,16 +28,16 @@ def numbers(directory, pattern="complete.*"):
     )
 
 
-def test_a_run_leaves_its_config_metrics_events_and_dopamines_logs(unbroken):
-    rows = tiny.metrics(unbroken)
+def test_a_run_leaves_its_config_metrics_events_and_dopamines_logs(plain_run):
+    rows = tiny.metrics(plain_run)
     assert [row["iteration"] for row in rows] == [0, 1, 2]
     assert all(row["train_average_steps_per_second"] > 0 for row in rows)
-    assert "DQNAgent.gamma = 0.99" in (unbroken / "config.gin").read_text()
-    log = pickle.loads((unbroken / "logs" / "log_2").read_bytes())["iteration_1"]
+    assert "DQNAgent.gamma = 0.99" in (plain_run / "config.gin").read_text()
+    log = pickle.loads((plain_run / "logs" / "log_2").read_bytes())["iteration_1"]
     assert log["train_average_return"] == [pytest.approx(np.mean(log["train_episode_returns"]))]
     assert log["eval_average_return"] == [rows[1]["eval_average_return"]]
     assert 60 <= sum(log["train_episode_lengths"]) < 75
-    (events,) = unbroken.glob("events.*")
+    (events,) = plain_run.glob("events.*")
     points = [
         (event.step, float(tf.make_ndarray(value.tensor)))
         for event in tf.compat.v1.train.summary_iterator(str(events))
@@ -65,22 +60,22 @@ def test_the_best_weights_are_those_of_the_best_evaluation(tmp_path):
     np.testing.assert_equal(RunDirectory(tmp_path).read_best(), expected)
 
 
-def test_raising_num_iterations_extends_a_finished_run_exactly(unbroken, tmp_path, caplog):
+def test_raising_num_iterations_extends_a_finished_run_exactly(plain_run, tmp_path, caplog):
     tiny.train(tmp_path, "Runner.num_iterations = 1")
     tiny.train(tmp_path)
     assert caplog.messages == ["Changed setting: Runner.num_iterations: 1 -> 3"]
-    tiny.assert_same_outcome(tmp_path, unbroken)
+    tiny.assert_same_outcome(tmp_path, plain_run)
 
 
-def test_another_seed_gives_another_run(unbroken, tmp_path):
-    tiny.train(tmp_path, "Runner.seed = 8")
-    assert tiny.outcome(tmp_path)["returns"] != tiny.outcome(unbroken)["returns"]
+def test_another_seed_gives_another_run(plain_run, tmp_path):
+    tiny.train(tmp_path, "Runner.seed = 8", "Runner.num_iterations = 1")
+    assert tiny.outcome(tmp_path)["returns"][0] != tiny.outcome(plain_run)["returns"][0]
 
 
 def test_a_run_without_a_seed_resumes_exactly_too(tmp_path):
-    first = tiny.train(tmp_path / "a", "Runner.seed = None", "Runner.num_iterations = 1")
-    second = shutil.copytree(first, tmp_path / "b")
-    tiny.assert_same_outcome(*(tiny.train(each, "Runner.seed = None") for each in (first, second)))
+    unbroken = tiny.train(tmp_path / "a", "Runner.seed = None")
+    resumed = tiny.train(tiny.rewound(unbroken, tmp_path / "b"), "Runner.seed = None")
+    tiny.assert_same_outcome(resumed, unbroken)
 
 
 def test_running_a_finished_run_again_changes_nothing(run):
@@ -117,14 +112,14 @@ WrappedReplayBuffer.batch_size = 4"""
     "damage", [tiny.flip_a_bit, lambda path: path.unlink()], ids=["flipped", "lost"]
 )
 def test_a_damaged_file_is_named_and_the_checkpoint_before_it_is_used(
-    name, damage, run, unbroken, caplog
+    name, damage, run, plain_run, caplog
 ):
     caplog.set_level(logging.INFO, "agents")
     damage(run / "checkpoints" / name)
     tiny.train(run)
     assert name in caplog.messages[0]
     assert caplog.messages[1].endswith("from checkpoint 1.")
-    tiny.assert_same_outcome(run, unbroken)
+    tiny.assert_same_outcome(run, plain_run)
 
 
 @pytest.mark.parametrize(
@@ -197,6 +192,7 @@ def test_the_buffer_can_be_saved_less_often_than_the_weights(tmp_path, monkeypat
     saves, save = [], WrappedReplayBuffer.save
     monkeypatch.setattr(WrappedReplayBuffer, "save", lambda *a: (saves.append(a[2]), save(*a)))
     sparse = "Runner.replay_save_period = 5", "Runner.training_steps = 1", "Runner.keep_every = 8"
+    sparse += "Runner.evaluation_episodes = 0", tiny.NO_LEARNING
     tiny.train(tmp_path, *sparse, "Runner.num_iterations = 20")
     assert saves == [4, 9, 14, 19]
     assert numbers(tmp_path) == [0, 8, 14, 16, 17, 18, 19]
@@ -223,9 +219,8 @@ def test_without_a_saved_buffer_the_weights_still_resume(tmp_path, caplog):
 
 
 def test_max_training_steps_cuts_the_last_episode_and_train_runner_never_evaluates(tmp_path):
-    tiny.train(
-        tmp_path, "Runner.max_training_steps = 100", "create_runner.schedule = 'continuous_train'"
-    )
+    schedule = "create_runner.schedule = 'continuous_train'"
+    tiny.train(tmp_path, schedule, "Runner.max_training_steps = 100", tiny.NO_LEARNING)
     _, last = tiny.metrics(tmp_path)
     assert (last["training_steps"], last["eval_average_return"]) == (100, None)
 

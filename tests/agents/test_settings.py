@@ -117,10 +117,9 @@ def test_the_frame_memorys_agent_names_a_nan_and_refuses_a_url():
         fm.DoubleQNAgent(*parts, output_dir="memory://models")
 
 
-@pytest.mark.parametrize("wrap", [tf.constant, lambda x: np.array([x]), lambda x: np.array(x)[()]])
-def test_tensors_scalars_and_arrays_of_one_element_count_as_their_values(wrap):
+def test_tensors_scalars_and_arrays_of_one_element_count_as_their_values():
     results = []
-    for given in wrap, lambda x: x:
+    for given in lambda x: x, tf.constant, lambda x: np.array([x]), lambda x: np.array(x)[()]:
         options = {"gamma": 0.5, "stack_size": 2, "min_replay_history": 3, "seed": 4}
         with tiny.agent(**{name: given(value) for name, value in options.items()}) as agent:
             agent.begin_episode(given(0.0))
@@ -128,7 +127,7 @@ def test_tensors_scalars_and_arrays_of_one_element_count_as_their_values(wrap):
                 agent.step(given(t), given(t / 4))
             agent.end_episode(given(1.0), given(False), given(0.5))
             results.append(agent.get_weights())
-    np.testing.assert_equal(*results)
+    np.testing.assert_equal(results[1:], results[:1] * 3)
 
 
 def test_an_agent_understands_home_and_refuses_a_url(tmp_path, monkeypatch):
@@ -142,7 +141,7 @@ def test_an_agent_understands_home_and_refuses_a_url(tmp_path, monkeypatch):
 
 
 def test_a_subclasss_own_parameter_may_change_on_resume_whatever_its_name(tmp_path, caplog):
-    own = "create_agent.agent_name = @Scaling", "Runner.num_iterations = 1"
+    own = "create_agent.agent_name = @Scaling", "Runner.num_iterations = 1", tiny.NO_LEARNING
     tiny.train(tmp_path, *own, "Scaling.dueling = False")
     with tiny.runner(tmp_path, *own, "Scaling.dueling = False", "Scaling.scale = 2.5") as runner:
         assert runner._agent.scale == 2.5

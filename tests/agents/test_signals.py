@@ -90,7 +90,7 @@ def test_a_run_killed_while_playing_and_while_deleting_ends_the_same(unbroken, t
 
 
 def test_after_a_death_in_checkpoint_4_the_restart_says_so_and_takes_3(tmp_path, caplog):
-    longer = ["Runner.num_iterations = 6"]
+    longer = ["Runner.num_iterations = 6", tiny.NO_LEARNING]
     assert exit_status(tmp_path, longer, "buffer", {5: signal.SIGKILL}) == -signal.SIGKILL
     caplog.set_level(logging.INFO, "agents")
     tiny.runner(tmp_path, *longer).close()
@@ -98,6 +98,7 @@ def test_after_a_death_in_checkpoint_4_the_restart_says_so_and_takes_3(tmp_path,
     assert caplog.messages[1].endswith("from checkpoint 3.")
 
 
+@pytest.mark.slow
 def test_sigint_and_sigterm_checkpoint_at_once_and_resume_exactly(unbroken, tmp_path):
     sparse = (*RAINBOW, "Runner.replay_save_period = 4")  # A signal saves the buffer all the same.
     stops = []
@@ -121,7 +122,7 @@ def test_sigint_and_sigterm_checkpoint_at_once_and_resume_exactly(unbroken, tmp_
 
 def test_a_second_signal_stops_at_once(tmp_path):
     plan = {1: signal.SIGTERM, 2: signal.SIGINT}
-    assert exit_status(tmp_path, [], "step or buffer", plan) == -signal.SIGINT
+    assert exit_status(tmp_path, [tiny.NO_LEARNING], "step or buffer", plan) == -signal.SIGINT
     assert not any(each.is_complete for each in RunDirectory(tmp_path).checkpoints())
 
 
@@ -131,4 +132,4 @@ def test_a_live_process_keeps_others_out_and_a_dead_one_does_not(tmp_path):
         with pytest.raises(BlockingIOError, match=f"in use by process {os.getpid()}"):
             tiny.runner(tmp_path)
     assert exit_status(tmp_path, [], "step", {1: signal.SIGKILL}) == -signal.SIGKILL
-    assert len(tiny.metrics(tiny.train(tmp_path))) == 3
+    assert len(tiny.metrics(tiny.train(tmp_path, tiny.NO_LEARNING))) == 3

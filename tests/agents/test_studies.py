@@ -15,18 +15,13 @@ from tests.agents.test_loop import FOUR, Counter, finished
 SHORT = "Runner.num_iterations = 1"
 
 
-@pytest.fixture(scope="module")
-def source(tmp_path_factory):
-    return tiny.train(tmp_path_factory.mktemp("runs") / "un run été", SHORT)
-
-
 def starting_from(path):
     return f"Runner.init_from = {str(path)!r}"
 
 
-def test_a_new_run_takes_the_weights_and_nothing_else(source, tmp_path):
-    with tiny.runner(tmp_path, starting_from(source), "Runner.seed = 1") as run:
-        weights = RunDirectory(source).read_weights("latest")[0]
+def test_a_new_run_takes_the_weights_and_nothing_else(plain_run, tmp_path):
+    with tiny.runner(tmp_path, starting_from(plain_run), "Runner.seed = 1") as run:
+        weights = RunDirectory(plain_run).read_weights("latest")[0]
         np.testing.assert_equal(run._agent.get_weights(), weights)
         np.testing.assert_equal(run._agent.target_convnet.get_weights(), weights)
         assert (run._agent.training_steps, len(run._agent._replay)) == (0, 0)
@@ -47,18 +42,18 @@ def test_on_another_environment_whole_layers_load_and_the_rest_is_named(tmp_path
     assert caplog.text.count("starts anew") == 2
 
 
-def test_a_run_that_resumes_keeps_its_own_weights(source, tmp_path):
-    tiny.train(tmp_path, SHORT, starting_from(source))
+def test_a_run_that_resumes_keeps_its_own_weights(plain_run, tmp_path):
+    tiny.train(tmp_path, SHORT, starting_from(plain_run))
     with tiny.runner(tmp_path, starting_from(tmp_path / "gone")) as run:
         own = tiny.outcome(tmp_path)["variables"]["online"]
         np.testing.assert_equal(run._agent.get_weights(), own)
 
 
-def test_a_source_that_is_no_run_or_does_not_fit_is_refused(source, tmp_path):
+def test_a_source_that_is_no_run_or_does_not_fit_is_refused(plain_run, tmp_path):
     with pytest.raises(FileNotFoundError, match="is not a run"):
         tiny.runner(tmp_path / "run", starting_from(tmp_path))
     with pytest.raises(ValueError, match=r"no layer of .* fits"):
-        tiny.runner(tmp_path / "run", starting_from(source), "DenseNetwork.hidden_sizes = (5,)")
+        tiny.runner(tmp_path / "run", starting_from(plain_run), "DenseNetwork.hidden_sizes = (5,)")
     assert not list(tmp_path.iterdir())
 
 
@@ -84,16 +79,16 @@ class Notes:
         return [value for name, value in self.events if name == kind]
 
 
-def watched(directory, callbacks, info_keys=("shown",)):
+def watched(directory, callbacks, *bindings, info_keys=("shown",)):
     gin.clear_config()
-    agents.load_gin_configs([], [tiny.RUN, FOUR, "Runner.num_iterations = 2"])
+    agents.load_gin_configs([], [tiny.RUN, FOUR, "Runner.num_iterations = 2", *bindings])
     options = {"callbacks": callbacks, "info_keys": info_keys}
     agents.Runner(directory, agents.create_agent, Counter, **options).run_experiment()
     return directory
 
 
 def test_callbacks_get_each_episode_and_iteration_with_the_chosen_info(tmp_path, caplog):
-    watched(tmp_path, [notes := Notes()], ["shown", "shwn"])
+    watched(tmp_path, [notes := Notes()], tiny.NO_LEARNING, info_keys=["shown", "shwn"])
     assert notes.events[0][1]["Runner.num_envs"] == "4"
     assert notes.events[-1] == ("end", None)
     assert notes.of("iteration") == tiny.metrics(tmp_path)
@@ -137,7 +132,8 @@ def test_gin_sets_callbacks_and_loading_the_agent_does_not_build_them(tmp_path):
         built.append(Notes())
         return built[-1]
 
-    run = RunDirectory(tiny.train(tmp_path, SHORT, "Runner.callbacks = [@counted_notes()]"))
+    callbacks = "Runner.callbacks = [@counted_notes()]"
+    run = RunDirectory(tiny.train(tmp_path, SHORT, callbacks, tiny.NO_LEARNING))
     gin.clear_config()
     trained.load(run, run.read_weights("latest")[0], [], True).agent.close()
     assert [len(each.of("iteration")) for each in built] == [1]

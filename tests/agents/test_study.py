@@ -2,7 +2,6 @@
 
 import csv
 import json
-import signal
 from xml.etree import ElementTree
 
 import markdown
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from agents import cli, console
 from agents.commands import plot
 from agents.runs.directory import RunDirectory
 from agents.study import groups, references, runs, statistics
@@ -33,17 +31,9 @@ def write_run(path, scores, seed=0, game="Pong", planned=None, config=None):
             print(json.dumps(row | returns), file=file)
 
 
-@pytest.fixture
-def replay(capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(signal, "signal", lambda *arguments: None)
-    monkeypatch.setattr(console, "_show_plain_messages", lambda: None)
+@pytest.fixture(autouse=True)
+def _among_the_runs(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        status = cli.main(arguments)
-        return status, "".join(capsys.readouterr())
-
-    return call
 
 
 @pytest.fixture

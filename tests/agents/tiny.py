@@ -1,6 +1,7 @@
 """Agents and runs small enough to train in a second, and ways to compare them."""
 
 import json
+import shutil
 from pathlib import Path
 
 import gin
@@ -33,6 +34,8 @@ DenseNetwork.hidden_sizes = (8,)
 WrappedReplayBuffer.replay_capacity = 150
 WrappedReplayBuffer.batch_size = 4
 """
+# Tracing the update takes most of a tiny run's time, so tests that need no learning leave it out.
+NO_LEARNING = "DQNAgent.min_replay_history = 1000000"
 
 
 def as_prioritized(name):
@@ -53,6 +56,12 @@ def runner(directory, *bindings):
 
 def train(directory, *bindings):
     runner(directory, *bindings).run_experiment()
+    return directory
+
+
+def rewound(run, directory):
+    """Returns a copy of a finished run that lacks its last checkpoint, and so resumes."""
+    RunDirectory(shutil.copytree(run, directory)).checkpoints()[-1].remove()
     return directory
 
 
