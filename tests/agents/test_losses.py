@@ -91,9 +91,11 @@ def test_munchausen_adds_the_log_policy_to_a_soft_target(changes, target):
     np.testing.assert_allclose(loss, [3 - target - 0.5], rtol=1e-6)
 
 
-def test_munchausens_defaults_are_the_papers():
+def test_munchausens_defaults_are_the_papers_and_a_subclass_may_change_them():
     with tiny.agent(agents.MunchausenAgent) as agent:
         assert (agent.bonus_scale, agent.temperature, agent.bonus_floor) == (0.9, 0.03, -1)
+    with tiny.agent(type("Warm", (agents.MunchausenAgent,), {"temperature": 0.5})) as agent:
+        assert agent.temperature == 0.5
 
 
 def test_rainbow_takes_the_cross_entropy_with_the_projected_best_distribution():
