@@ -27,7 +27,7 @@ class Collection:
     The agent and its environment are closed with the `with` block.
     """
 
-    def __init__(self, player: Trained, steps: int, seed: int, epsilon: float | None) -> None:
+    def __init__(self, player: Trained, steps: int, seed: int) -> None:
         self._player = player
         self._agent = agent = player.agent
         if isinstance(agent.observation_shape, dict):
@@ -37,8 +37,6 @@ class Collection:
         self._field = Field("observation", agent.observation_shape, agent.observation_dtype)
         self._episodes = 0
         self._returns: list[float] = []  # Of whole games.
-        if epsilon is not None:
-            agent.epsilon_eval = epsilon
 
     def __enter__(self) -> Self:
         return self

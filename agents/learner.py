@@ -192,12 +192,12 @@ def restore(variables: Groups, saved: Groups) -> None:
             variable.assign(value)
 
 
-def check_finite_loss(losses: np.ndarray) -> None:
-    """Raises FloatingPointError if training has diverged, before a priority is made from it."""
-    if not np.isfinite(losses).all():
+def check_not_diverged(name: str, *arrays: np.ndarray) -> None:
+    """Raises FloatingPointError unless all the values are finite."""
+    if not all(np.isfinite(each).all() for each in arrays):
         raise FloatingPointError(
-            "Training has diverged: the loss is no longer finite. Lower the learning rate, "
-            "or set max_gradient_norm."
+            f"Training has diverged: the {name} are no longer finite. Lower the learning rate, "
+            "or clip the gradients, as with max_gradient_norm."
         )
 
 

@@ -44,11 +44,7 @@ class Persistent(Stepping):
         }
         if held := self._learner.held.snapshot():
             saved["held"] = held
-        if not all(np.isfinite(weights).all() for weights in saved["online"]):
-            raise FloatingPointError(
-                "Training has diverged: the weights are no longer finite, and were not saved. "
-                "Lower the learning rate, or set max_gradient_norm."
-            )
+        learner.check_not_diverged("weights, which were not saved,", *saved["online"])
         self._write_archive(directory / layout.weights_name(iteration_number), saved)
         if self._manages_files:
             self._replay.save(os.fspath(directory), iteration_number)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from agents import compat, losses, networks, optimizers
 from agents.dqn_agent import DQNAgent
-from agents.learner import Batch, Roles, check_finite_loss
+from agents.learner import Batch, Roles, check_not_diverged
 from replay.prioritized_replay_buffer import WrappedPrioritizedReplayBuffer
 from replay.util import checks
 
@@ -139,5 +139,5 @@ class RainbowAgent(DQNAgent):
 
 def _priorities(sample_losses: tf.Tensor) -> np.ndarray:
     values = sample_losses.numpy()
-    check_finite_loss(values)
+    check_not_diverged("losses", values)
     return np.sqrt(values + 1e-10)

@@ -131,7 +131,7 @@ class Runner:
             )
             resources.callback(self._checkpointer.close)
             self._progress = self._start()
-            self._replay_log = self._open_log(log_shard_size) if log_shard_size else None
+            self._replay_log = self._open_log(log_shard_size)
             self._resources: contextlib.ExitStack | None = resources.pop_all()
 
     def run_experiment(self) -> None:
@@ -226,7 +226,9 @@ class Runner:
         atomic.write(self._run.path / layout.CONFIG, registry.operative_config().encode())
         return resumed or Progress()
 
-    def _open_log(self, shard_size: int) -> ReplayLog:
+    def _open_log(self, shard_size: int | None) -> ReplayLog | None:
+        if not shard_size or "log_shard_size" in self._ignored_parameters():
+            return None
         sizes = shard_size, self._max_steps_per_episode, self._progress.training_steps
         space = self._environment.observation_space
         return ReplayLog(self._run.path, self._agent, space, *sizes, self._clip_rewards)

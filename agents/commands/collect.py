@@ -3,10 +3,7 @@
 import argparse
 from pathlib import Path
 
-import numpy as np
-
 from agents.commands import common
-from agents.runs.directory import RunDirectory
 from replay.checkpoint import list_checkpoints
 from replay.util import checks
 
@@ -14,7 +11,7 @@ _RECORD_SUFFIXES = (".tfrecord", ".tfrecords")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_trained_agent_arguments(parser, default_weights="latest")
+    common.add_playing_arguments(parser)
     parser.add_argument("--steps", type=int, required=True, metavar="N", help="actions to take")
     parser.add_argument(
         "--out",
@@ -22,25 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a .tfrecord file, or else a directory for replay checkpoint 0",
     )
-    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
-    parser.add_argument(
-        "--epsilon", type=float, help="the chance of a random action (default: as in evaluation)"
-    )
     parser.add_argument("--overwrite", action="store_true", help="replace what is at PATH")
 
 
 def run(arguments: argparse.Namespace) -> None:
     checks.positive(steps=arguments.steps)
-    checks.at_least(0, seed=arguments.seed)
-    checks.fraction(epsilon=arguments.epsilon)
     as_records = Path(arguments.out).suffix.lower() in _RECORD_SUFFIXES
     path = _output(arguments.out, as_records, arguments.overwrite)
-    weights, source = RunDirectory(arguments.run).read_weights(arguments.weights)
-    np.random.seed(arguments.seed)
-    player = common.load_trained(arguments, weights)
+    player, source = common.load_player(arguments)
     from agents import collect  # It imports TensorFlow, which has now been loaded quietly.
 
-    with collect.Collection(player, arguments.steps, arguments.seed, arguments.epsilon) as playing:
+    with collect.Collection(player, arguments.steps, arguments.seed) as playing:
         (playing.write_records if as_records else playing.write_checkpoint)(path)
     print(f"Wrote {arguments.steps:,} steps of the {source} to {path}: {playing.summary()}")
 

@@ -7,9 +7,11 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from agents import console
 from agents.runs.directory import RunDirectory
-from replay.util import paths
+from replay.util import checks, paths
 
 if TYPE_CHECKING:
     from agents.trained import Trained
@@ -38,6 +40,15 @@ def add_trained_agent_arguments(parser: argparse.ArgumentParser, default_weights
     )
 
 
+def add_playing_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the arguments that `load_player` takes."""
+    add_trained_agent_arguments(parser, default_weights="latest")
+    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
+    parser.add_argument(
+        "--epsilon", type=float, help="the chance of a random action (default: as in evaluation)"
+    )
+
+
 def find_local_modules() -> None:
     """Lets a gin file import modules from the working directory, as under `python -m`."""
     sys.path.append(os.getcwd())
@@ -54,6 +65,20 @@ def load_trained(
         find_local_modules()
     run = RunDirectory(arguments.run)
     return trained.load(run, weights, arguments.gin_bindings, arguments.allow_imports, bindings)
+
+
+def load_player(
+    arguments: argparse.Namespace, bindings: Sequence[str] = ()
+) -> tuple["Trained", str]:
+    """Returns the agent, seeded and with its epsilon, and words for where its weights are from."""
+    checks.at_least(0, seed=arguments.seed)
+    checks.fraction(epsilon=arguments.epsilon)
+    weights, source = RunDirectory(arguments.run).read_weights(arguments.weights)
+    np.random.seed(arguments.seed)
+    player = load_trained(arguments, weights, bindings)
+    if arguments.epsilon is not None:
+        player.agent.epsilon_eval = arguments.epsilon
+    return player, source
 
 
 def output_path(name: str, suffixes: Collection[str]) -> Path:

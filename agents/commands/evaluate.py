@@ -10,33 +10,22 @@ import numpy as np
 from tqdm import tqdm
 
 from agents.commands import common
-from agents.runs.directory import RunDirectory
 from replay.util import checks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_trained_agent_arguments(parser, default_weights="latest")
+    common.add_playing_arguments(parser)
     parser.add_argument("--episodes", type=int, default=10, help="(default: %(default)s)")
-    parser.add_argument("--seed", type=int, default=0, help="(default: %(default)s)")
-    parser.add_argument(
-        "--epsilon", type=float, help="the chance of a random action; 1 gives a random policy"
-    )
     parser.add_argument("--video", metavar="FILE", help="film the first episode: a .gif or .mp4")
     parser.add_argument("--json", action="store_true", help="print JSON, with every return")
 
 
 def run(arguments: argparse.Namespace) -> None:
     checks.positive(episodes=arguments.episodes)
-    checks.at_least(0, seed=arguments.seed)
-    checks.fraction(epsilon=arguments.epsilon)
     video = arguments.video and common.output_path(arguments.video, [".gif", ".mp4"])
-    weights, source = RunDirectory(arguments.run).read_weights(arguments.weights)
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Filming needs no display.
-    np.random.seed(arguments.seed)
     rendering = ["create_gym_environment.render_mode = 'rgb_array'"] if video else []
-    player = common.load_trained(arguments, weights, rendering)
-    if arguments.epsilon is not None:
-        player.agent.epsilon_eval = arguments.epsilon
+    player, source = common.load_player(arguments, rendering)
     seeds = np.random.default_rng(arguments.seed).integers(2**31, size=arguments.episodes)
     lengths, returns = zip(*_play(player, seeds.tolist(), video), strict=True)
     result = {

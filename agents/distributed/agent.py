@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from agents.distributed.priorities import SMALLEST_PRIORITY
 from agents.dqn_agent import DQNAgent
-from agents.learner import Batch, check_finite_loss
+from agents.learner import Batch, check_not_diverged
 from replay import WrappedPrioritizedReplayBuffer
 from replay.distributed import ShardedReplayBuffer
 
@@ -65,7 +65,7 @@ class ApexAgent(DQNAgent):
     def _update(self, batch: Batch) -> tf.Tensor:
         sample_losses = super()._update(batch)
         errors = error_of_huber(sample_losses.numpy())
-        check_finite_loss(errors)
+        check_not_diverged("losses", errors)
         self._replay.update_priorities(batch["keys"], errors + SMALLEST_PRIORITY)
         return sample_losses
 

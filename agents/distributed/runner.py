@@ -69,9 +69,6 @@ class ApexRunner(Runner):
     def _ignored_parameters(self) -> set[str]:
         return super()._ignored_parameters() | {"log_shard_size"}
 
-    def _open_log(self, shard_size: int) -> Any:
-        return None
-
     @functools.cached_property
     def _crew(self) -> Crew:
         """Started on first use, which is after any checkpoint is loaded."""

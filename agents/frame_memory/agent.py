@@ -16,7 +16,7 @@ from agents import devices, losses
 from agents.frame_memory.playing import MemoryPlayer
 from agents.frame_memory.policies import GreedyEpsilonPolicy
 from agents.frame_memory.preprocessors import Preprocessor
-from agents.learner import Batch, Learner, Roles, compiled
+from agents.learner import Batch, Learner, Roles, check_not_diverged, compiled
 from replay.core.randomness import make_generator
 from replay.frame_memory import ActionReplayMemory
 from replay.util import atomic, checks, paths
@@ -202,11 +202,7 @@ class DoubleQNAgent:
         inputs = self._inputs(np.asarray(state)[None])
         checks.finite("The observation", inputs.numpy()[0])
         values = self._act(inputs).numpy()[0]
-        if not np.isfinite(values).all():
-            raise FloatingPointError(
-                "Training has diverged: the action values are no longer finite. "
-                "Lower the learning rate."
-            )
+        check_not_diverged("action values", values)
         return policy.select_action(q_values=values)
 
     def _learn(self, learner: Learner) -> None:

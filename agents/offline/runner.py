@@ -101,9 +101,6 @@ class OfflineRunner(Runner):
         # offline.gin shrinks both kinds of buffer, since it cannot know which the agent has.
         return [name for name in super()._unused_bindings() if ".replay_capacity" not in name]
 
-    def _open_log(self, shard_size: int) -> Any:
-        return None
-
     def _start(self) -> Progress:
         # The agent's own buffer stays empty, and the batches follow from the number of updates.
         self._checkpointer.leave_out_replay()

@@ -41,8 +41,11 @@ class RunDirectory:
 
     def read_header(self) -> dict[str, Any]:
         path = self.path / layout.HEADER
-        match _parse_json(layout.read_bounded(path), str(path)):
-            case {"format": layout.FORMAT, "version": int(), "checkpointed": bool()} as header:
+        text = layout.read_bounded(path)
+        with layout.parsing(path):
+            header = json.loads(text)
+        match header:
+            case {"format": layout.FORMAT, "version": int(), "checkpointed": bool()}:
                 return header
         raise layout.DamagedRunError(f"{path} is not the header of a run.")
 
@@ -81,7 +84,8 @@ class RunDirectory:
         rows = []
         for number, line in enumerate(lines, 1):
             if line.strip():
-                rows.append(_parse_json(line, f"{path}, line {number},"))
+                with layout.parsing(f"{path}, line {number},"):
+                    rows.append(json.loads(line))
                 if not _is_metrics_line(rows[-1]):
                     raise layout.DamagedRunError(f"{path}, line {number}, is not a metrics line.")
         return rows
@@ -141,13 +145,6 @@ class RunDirectory:
     def write_best(self, weights: list[Any], iteration: int, score: float) -> None:
         best = {"online": weights, "iteration": iteration, "score": score}
         archive.write(self.path / layout.BEST, best)
-
-
-def _parse_json(text: bytes, source: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise layout.DamagedRunError(f"{source} is damaged: {error}") from error
 
 
 def _is_metrics_line(row: Any) -> bool:

@@ -48,7 +48,7 @@ def read_bounded(path: Path) -> bytes:
 
 
 @contextlib.contextmanager
-def parsing(path: Path) -> Iterator[None]:
+def parsing(path: Path | str) -> Iterator[None]:
     """Turns whatever a parser makes of bad bytes into an error that names the file."""
     try:
         yield

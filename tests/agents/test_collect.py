@@ -125,7 +125,7 @@ class TwoLives:
 
 def test_a_lost_life_ends_an_episode_but_not_the_game(tmp_path):
     player = trained.Trained(tiny.agent(eval_mode=True), TwoLives(), 99)
-    with collect.Collection(player, 5, 0, None) as playing:
+    with collect.Collection(player, 5, 0) as playing:
         playing.write_records(tmp_path / "a.tfrecord")
     rows = rows_of(tmp_path / "a.tfrecord")
     assert rows.step_type.tolist() == [0, 1, 2, 0, 1, 2, 0, 2]
@@ -153,6 +153,6 @@ def test_logging_collecting_and_drawing_noise_give_no_advice_on_a_storage(tmp_pa
     runner = agents.Runner(tmp_path / "run", agents.create_agent, Noise, log_shard_size=1000)
     runner.run_experiment()
     player = trained.Trained(runner._agent, runner._environment, 15)
-    collect.Collection(player, 120, 0, 1.0).write_checkpoint(tmp_path / "data")
+    collect.Collection(player, 120, 0).write_checkpoint(tmp_path / "data")
     frames.draw(str(tmp_path / "data"), "0", tmp_path / "a.png")
     assert len(restore_buffer(tmp_path / "run" / "replay_logs", 0)) == 120

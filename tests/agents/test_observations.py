@@ -183,7 +183,7 @@ def test_a_masked_run_is_logged_but_not_learned_from_offline(tmp_path):
     with pytest.raises(ValueError, match="Offline training does not work with action_masks"):
         tiny.runner(tmp_path / "b", *MASKED, *offline)
     with tiny.runner(tmp_path / "c", *DICTS) as runner, pytest.raises(ValueError, match="dict obs"):
-        collect.Collection(trained.Trained(runner._agent, None, 1), 1, 0, None)
+        collect.Collection(trained.Trained(runner._agent, None, 1), 1, 0)
 
 
 def test_flattening_an_image_gets_a_note(caplog):
