@@ -1,3 +1,4 @@
+import gc
 import os
 
 import gin
@@ -14,6 +15,19 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Spares each garbage collection the million objects of TensorFlow and the other imports."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def nothing_waits_for_the_disk():
+    """Only a power cut could tell, and `tests/checkpoint/test_crashes.py` simulates those."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # A bad descriptor still raises.
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -44,8 +44,13 @@ def transitions(buffer, *names, draws=2000):
 def assert_same(left, right):
     left, right = (dict(nest.with_paths(nest.map_leaves(np.asarray, x))) for x in (left, right))
     assert left.keys() == right.keys()
-    for path in left:
-        np.testing.assert_array_equal(left[path], right[path], str(path), strict=True)
+    for path, array in left.items():
+        if _bits(array) != _bits(right[path]):  # numpy's check takes a hundred times as long.
+            np.testing.assert_array_equal(array, right[path], str(path), strict=True)
+
+
+def _bits(array):
+    return array.shape, array.dtype, array.tobytes()
 
 
 def content(buffer):

@@ -7,19 +7,36 @@ import sys
 from tests.helpers import ROOT
 
 _PACKAGE = str(ROOT / "replay")
+# These change nothing but their own results. An interrupt anywhere in a run of their lines does
+# what one at its first line does, so only that one is tried.
+_STATELESS = {
+    str(ROOT / "replay" / f"{name}.py")
+    for name in (
+        *("util/checks", "util/nest", "util/paths", "util/trees", "buffer/schema"),
+        *("core/fields", "core/jit", "core/memory", "core/moves", "core/recipes"),
+        *("checkpoint/names", "checkpoint/npy"),
+    )
+}
 
 
 def interrupt(call, number):
     """Interrupts `call` before the package's line of that number. False if there are fewer."""
     lines = itertools.count()
     entered = set()
+    was_stateless = False
 
     def trace(frame, event, _):
         if not frame.f_code.co_filename.startswith(_PACKAGE):
             return None
-        if event == "line" and not leaves_with(frame) and next(lines) == number:
+        if event == "line" and not (repeats(frame) | leaves_with(frame)) and next(lines) == number:
             raise KeyboardInterrupt
         return trace
+
+    def repeats(frame):
+        nonlocal was_stateless
+        before = was_stateless
+        was_stateless = frame.f_code.co_filename in _STATELESS
+        return before and was_stateless
 
     def leaves_with(frame):
         """A trace function sees a `with` line again before `__exit__`, where no signal can land."""

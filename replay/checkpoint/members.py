@@ -6,6 +6,7 @@ Concatenated members are one valid gzip file, so any gzip reader sees just the d
 import collections
 import errno
 import functools
+import itertools
 import os
 import struct
 import threading
@@ -29,7 +30,11 @@ T = TypeVar("T")
 def in_order(jobs: Iterable[Callable[[], T]], job_bytes: int, share: float = 1) -> Iterator[T]:
     """The results of `jobs`, which run on a `share` of the cores, only a few ahead of their use."""
     workers = min(16, int(share * (os.cpu_count() or 1)))
-    if workers <= 1 or not threading.main_thread().is_alive():  # At exit, a pool takes no work.
+    jobs = iter(jobs)
+    first_two = list(itertools.islice(jobs, 2))
+    jobs = itertools.chain(first_two, jobs)
+    # One job is not worth starting a pool, and at exit a pool takes no work.
+    if min(workers, len(first_two)) <= 1 or not threading.main_thread().is_alive():
         yield from (job() for job in jobs)
         return
     ahead = max(1, min(32, _BYTES_IN_FLIGHT // max(1, job_bytes)))

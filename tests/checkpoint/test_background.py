@@ -4,7 +4,6 @@ import contextlib
 import copy
 import errno
 import gc
-import os
 import threading
 import weakref
 from concurrent.futures import Future
@@ -28,7 +27,6 @@ SHAPE = (80,)  # Wide enough to be compressed.
 def small_blocks(monkeypatch):
     monkeypatch.setattr(snapshots, "BLOCK_BYTES", 1000)
     monkeypatch.setattr(snapshots, "_BYTES_AHEAD", 0)
-    monkeypatch.setattr(os, "fsync", lambda handle: None)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import shutil
@@ -64,6 +65,11 @@ def version(steps):
     return play(counter(stack_size=2, checkpoint_duration=1), range(1, steps), 7)
 
 
+@functools.cache
+def content_of(steps):
+    return content(version(steps))
+
+
 def loaded(directory, number):
     buffer = counter(stack_size=2)
     buffer.load(directory, number)
@@ -77,7 +83,7 @@ def check_what_is_left(directory, number):
     except FileNotFoundError:
         survivor = loaded(directory, 0)
     steps = len(survivor) + 1
-    assert_same(content(survivor), content(version(steps)))
+    assert_same(content(survivor), content_of(steps))
     assert steps in (9, 20)
     return steps
 
@@ -88,7 +94,6 @@ def check_what_is_left(directory, number):
 def test_a_failure_anywhere_leaves_the_old_or_the_new_checkpoint(
     number, kill, remote, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(os, "fsync", lambda handle: None)  # Thousands of them would be slow.
     outcomes = []
     for fail_at in itertools.count(1):
         directory = f"memory://{uuid.uuid4()}" if remote else str(tmp_path / str(fail_at))

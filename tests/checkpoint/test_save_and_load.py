@@ -43,6 +43,7 @@ def test_the_files_are_dopamines_seven_and_three_that_do_not_end_in_gz(tmp_path)
 
 @pytest.mark.parametrize("level", [0, 3, 9])
 @pytest.mark.parametrize("storage", ["memory", "compressed"])
+@pytest.mark.filterwarnings("ignore:.*saves only")  # Every byte of these frames changes.
 def test_columns_of_many_members_and_streams_load_over_a_used_buffer(level, storage, tmp_path):
     options = {"capacity": 90, "shape": (30_000,), "num_streams": 3, "storage": storage}
     saved, loaded = counter(compression_level=level, **options), counter(**options)

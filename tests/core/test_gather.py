@@ -11,18 +11,24 @@ from replay.core.moves import Move
 from tests.helpers import assert_same
 
 
+def rare(*case):
+    """A stack that no other test has, whose two kernels take seconds to compile."""
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 @pytest.mark.parametrize(
     ("depth", "dtype"),
     [
         (2, "u1"),
         (3, "u1"),
         (4, "u1"),
-        (5, "f4"),
-        (7, "f8"),
-        (16, "?"),
-        (17, "f2"),
-        (2, "c16"),
-        (3, "S3"),
+        (2, "f4"),
+        rare(5, "f4"),
+        rare(7, "f8"),
+        rare(16, "?"),
+        rare(17, "f2"),
+        rare(2, "c16"),
+        rare(3, "S3"),
     ],
 )
 def test_stacks_equal_numpys_for_any_depth_dtype_size_and_storage(depth, dtype):
@@ -50,7 +56,7 @@ def test_stacks_equal_numpys_for_any_depth_dtype_size_and_storage(depth, dtype):
 @pytest.mark.parametrize("codec", [DeltaCodec, ZstdCodec])
 @pytest.mark.parametrize(
     ("depth", "width", "size"),
-    [(4, 1, 1020), (4, 1, 1026), (3, 2, 1020), (5, 4, 1020), (3, 3, 1026), (4, 0, 1026)],
+    [(4, 1, 1020), (4, 1, 1026), (3, 2, 1020), (4, 0, 1026), rare(5, 4, 1020), rare(3, 3, 1026)],
 )
 def test_stacks_of_neighbouring_rows_are_right_in_any_number_of_parts(codec, depth, width, size):
     random = np.random.default_rng(0)

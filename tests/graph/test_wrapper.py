@@ -204,9 +204,9 @@ def test_add_waits_for_a_worker_that_runs_a_subclasss_sampler():
             tf.linalg.inv(tf.eye(200))
             return super().sample(batch_size) | {"seen": self.add_count}
 
-    with wrapper(wrapped_memory=play(counter(Sleepy), range(5)), use_staging=True) as replay:
+    with wrapper(wrapped_memory=play(counter(Sleepy, 2), range(5)), use_staging=True) as replay:
         seen = [int(play(replay, [1]).sample()["seen"]) for _ in range(5)]
-    assert seen == [6, 6, 7, 8, 9]
+    assert seen == [7, 7, 8, 9, 10]
 
 
 def test_a_subclass_may_skip_the_constructor():
@@ -239,6 +239,7 @@ def test_priorities_are_set_and_read_in_a_session_and_in_a_function():
     assert eager.tf_get_priority(np.int32([1, 2])).numpy().tolist() == [10, 20]
 
 
+@pytest.mark.slow  # It imports TensorFlow anew.
 def test_the_worker_copies_batches_to_the_device_also_with_eager_execution_disabled():
     printed = run_python("""
         import tensorflow as tf, replay
