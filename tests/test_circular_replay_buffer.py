@@ -14,7 +14,7 @@ from scipy import stats
 
 from replay import OutOfGraphPrioritizedReplayBuffer, OutOfGraphReplayBuffer, ReplayElement
 from replay.circular_replay_buffer import invalid_range, modulo_range
-from tests.helpers import assert_same, content, counter, play, run_python, transitions
+from tests.helpers import assert_same, content, counter, play, run_python, stored_as, transitions
 
 
 def test_index_helpers():
@@ -380,7 +380,7 @@ def test_adding_while_other_threads_sample_never_tears_a_row():
     "clone", [copy.deepcopy, lambda buffer: pickle.loads(pickle.dumps(buffer))]
 )
 def test_a_copy_goes_on_like_the_original_and_apart_from_it(clone, storage, tmp_path):
-    options = {"shape": (70,), "storage": storage, "storage_dir": tmp_path, "alpha": 0.5}
+    options = {"shape": (70,), "alpha": 0.5, **stored_as(storage, tmp_path)}
     buffer = counter(OutOfGraphPrioritizedReplayBuffer, 2, **options)
     play(buffer, range(1, 40), 7, (70,), priority=2.0).sample()
     twin = clone(buffer)

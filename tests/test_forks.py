@@ -131,6 +131,7 @@ def test_a_seeded_buffer_warns_once_in_a_child_unless_it_is_reseeded(door):
 
 
 @pytest.mark.parametrize("storage", ["memory", "compressed"])
+@pytest.mark.filterwarnings("ignore:.*saves only")  # Every byte of these frames changes.
 def test_a_fork_or_a_copy_while_another_thread_adds_is_whole(door, storage):
     buffer = filled(door, storage=storage)
     with StagingArea(buffer) as area, adding_meanwhile(door, buffer):

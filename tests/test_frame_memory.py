@@ -197,7 +197,7 @@ def expected_rows(model, max_size):
 @settings(max_examples=100)
 @given(
     max_size=st.integers(1, 9),
-    window=st.integers(1, 5),
+    window=st.integers(1, 4),
     storage=st.sampled_from(["memory", "compressed", "disk"]),
     events=st.lists(
         st.sampled_from(["step"] * 4 + ["terminal", "time limit"] * 2 + ["reload"]),

@@ -2,6 +2,7 @@
 
 import ast
 import email
+import functools
 import graphlib
 import importlib.util
 import re
@@ -145,15 +146,18 @@ def test_a_lite_install_works_and_says_what_to_add_for_the_rest(lite_wheel, tmp_
     ]
 
 
+@functools.cache
 def imports():
     """Each source file's dotted name with each dotted name that it imports, anywhere in it."""
+    pairs = []
     for path in (*ROOT.glob("replay/**/*.py"), *ROOT.glob("agents/**/*.py")):
         source = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert not getattr(node, "level", 0), f"{source} has a relative import"
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from ((source, prefix + name.name) for name in node.names)
+                pairs += ((source, prefix + name.name) for name in node.names)
+    return pairs
 
 
 # Low to high. A package or module may import only what stands on an earlier line.
@@ -173,6 +177,7 @@ PLACES = """
     agents.holdings agents.observations
     agents.learner agents.losses agents.networks agents.predicting agents.video
     agents.atari agents.config agents.episodes agents.frame_stack agents.optimizers
+    agents.buffering
     agents.stepping agents.vector
     agents.loop
     agents.runs

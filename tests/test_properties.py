@@ -1,5 +1,6 @@
 """Every mix of options gives what the list-based model gives."""
 
+import functools
 import itertools
 import tempfile
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ GAMMA, IMAGE = 0.5, (13, 11)  # Of uint16: large enough to be compressed, and no
 STORAGES = st.sampled_from(["memory", "compressed", "zstd", "disk"])
 
 
+@functools.cache
 def image(number):
     frame = np.zeros(IMAGE, np.uint16)
     if number:

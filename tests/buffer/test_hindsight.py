@@ -10,12 +10,13 @@ from replay import Hindsight, OutOfGraphReplayBuffer, ReplayBuffer, StagingArea
 from tests.helpers import assert_same, stored_as
 from tests.test_properties import STORAGES
 
-WIDTH = 40  # Of int64: large enough to be compressed.
+WIDTH = 70  # Of int32: large enough to be compressed.
 
 
 def seen(number):
     """Row n has achieved goal n. What was desired is never achieved."""
-    return {"achieved_goal": np.full(WIDTH, number), "desired_goal": np.full(WIDTH, -1)}
+    goals = np.full((2, WIDTH), [[number], [-1]], np.int32)
+    return {"achieved_goal": goals[0], "desired_goal": goals[1]}
 
 
 def reward_of(achieved, desired, info):
