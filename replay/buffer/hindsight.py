@@ -80,9 +80,6 @@ class Hindsight(Source, Readable):
     def __len__(self) -> int:
         return len(self.buffer)
 
-    def __bool__(self) -> bool:
-        return True
-
     def __reduce__(self) -> tuple[Any, ...]:
         strategy, share = self._choice
         return Hindsight, (self.buffer, self._compute_reward, STRATEGIES[strategy], share)

@@ -30,6 +30,7 @@ from replay.core.selection import rows_of_newest
 from replay.core.transitions import TransitionWriter
 from replay.util import checks
 from replay.util.checks import whole_number
+from replay.util.closing import Closing
 from replay.util.folders import Folder
 from replay.util.paths import Location
 
@@ -42,7 +43,7 @@ _TAKEN_NAMES = frozenset(
 )
 
 
-class ReplayBuffer(Adding, Source, Readable, Picklable):
+class ReplayBuffer(Adding, Source, Readable, Picklable, Closing):
     """Stores each observation once, and builds stacks and n-step returns when sampled.
 
     Args:
@@ -162,9 +163,6 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
     def __len__(self) -> int:
         """The steps held, without context and final rows."""
         return self._engine.episodes.steps
-
-    def __bool__(self) -> bool:
-        return True
 
     @property
     def nbytes(self) -> int:
@@ -375,12 +373,6 @@ class ReplayBuffer(Adding, Source, Readable, Picklable):
             self._drain.close()
         with self._saves.closing():
             self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _freeze(self, folder: Folder) -> None:
         ReplayBuffer.save(self, folder, 0)

@@ -47,6 +47,10 @@ class Source:
         users = (base for base in cls.__mro__ if not base.__module__.startswith("replay."))
         cls._is_plain_subclass = all(_SAMPLING.isdisjoint(vars(base)) for base in users)
 
+    def __bool__(self) -> bool:
+        """True even when it is empty, so that `if buffer:` asks only whether there is one."""
+        return True
+
     def _can_plan(self) -> bool:
         """Whether `_plan_request` works. If not, only the public methods give batches."""
         return self._is_plain_subclass

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +12,6 @@ from replay.util import nest
 
 _SMALLEST_SCREEN = 20
 _USUAL_STACKS = (4, 6, 8, 9, 12, 16)  # Of grey or colour frames; 3 channels are one frame.
-
-
-class EnvSpaces(NamedTuple):
-    """The spaces of one environment, and how many of them there are."""
-
-    observation: Any
-    action: Any
-    num_streams: int
 
 
 def specs_for(name: str, space: Any) -> Any:
@@ -58,12 +50,12 @@ def unsupported(name: str, space: Any, needed: str) -> TypeError:
     )
 
 
-def spaces_of(env: Any) -> EnvSpaces:
-    """The spaces of an `Env`, or those of each environment in a `VectorEnv`."""
+def spaces_of(env: Any) -> tuple[Any, Any, int]:
+    """The observation and action spaces of one environment, and how many environments there are."""
     if hasattr(env, "single_observation_space"):
-        return EnvSpaces(env.single_observation_space, env.single_action_space, env.num_envs)
+        return env.single_observation_space, env.single_action_space, env.num_envs
     # Stable-Baselines3's vector environments have the single spaces under these names.
-    return EnvSpaces(env.observation_space, env.action_space, getattr(env, "num_envs", 1))
+    return env.observation_space, env.action_space, getattr(env, "num_envs", 1)
 
 
 def warn_if_stacked(env: Any, observation: Any, remedy: str) -> None:

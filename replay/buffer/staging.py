@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from replay.buffer.requests import Readable, Request, get_each
 from replay.buffer.source import Areas, Source
@@ -11,6 +11,7 @@ from replay.buffer.worker import Deferred, Job, Pace, Worker
 from replay.core.outputs import aligned_copies
 from replay.util import forks, nest
 from replay.util.checks import whole_number
+from replay.util.closing import Closing
 
 _MOST_WITH_OPTIONS = 8  # Queues. Options that change with time would leave ever more behind.
 
@@ -37,7 +38,7 @@ class _Staged(NamedTuple):
     convert: Convert | None  # What made the second from the first.
 
 
-class StagingArea(Readable):
+class StagingArea(Readable, Closing):
     """Samples from `memory` while the learner is busy with the batch before.
 
     A batch's rows are drawn when an earlier batch is taken, and only their bytes move in the
@@ -104,12 +105,6 @@ class StagingArea(Readable):
             if self._worker is not None:
                 self._worker.stop()
             self._forget_worker()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _forget_worker(self) -> None:
         """A forked child has no worker, and must not serve its parent's batches."""

@@ -3,6 +3,7 @@
 Needed for Dopamine's checkpoints, and for callers that assign `_store` or `add_count`.
 """
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -24,10 +25,7 @@ def rebuild_flags(engine: Engine, cuts: np.ndarray, padding: int) -> None:
         rows = slice(used.start, used.stop)
         count = ring.counts.item(stream)
         oldest = count % ring.stream_capacity if count > len(used) else 0
-
-        def are_blank(places: np.ndarray, used: range = used, oldest: int = oldest) -> np.ndarray:
-            return _are_blank(ring, used.start + (places + oldest) % max(1, len(used)))
-
+        are_blank = functools.partial(_are_blank, ring, used, oldest)
         ends = end_flags(ring.columns["terminal"].rows[rows], is_cut[rows])
         wrapped = count + ring.key_offsets[stream] > len(used)  # Perhaps in a smaller ring.
         ordered = derive_flags(np.roll(ends, -oldest), padding, wrapped, are_blank)
@@ -67,7 +65,9 @@ def derive_flags(
     return flags
 
 
-def _are_blank(ring: Ring, slots: np.ndarray) -> np.ndarray:
+def _are_blank(ring: Ring, used: range, oldest: int, places: np.ndarray) -> np.ndarray:
+    """Which of a stream's rows, counted from its `oldest`, are zero in every column."""
+    slots = used.start + (places + oldest) % max(1, len(used))
     flat = slots.reshape(-1)
     blank = np.ones(len(flat), bool)
     for name, field in ring.fields.items():

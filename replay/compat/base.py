@@ -28,6 +28,7 @@ from replay.compat.views import StoreView, get_range
 from replay.core.batches import Batch
 from replay.util import forks, nest
 from replay.util.checks import accepts, whole_number
+from replay.util.closing import Closing
 from replay.util.paths import Location
 
 NO_LOCK = contextlib.nullcontext()
@@ -43,7 +44,7 @@ _NO_EFFECT = {f"_{name}" for name in _FIXED - {"num_actions"}}
 _NO_EFFECT |= {"gamma", "update_horizon", "stack_size", "replay_capacity", *_LIVE}
 
 
-class DopamineBuffer(Source, Readable):
+class DopamineBuffer(Source, Readable, Closing):
     """What the uniform and the prioritized buffer share.
 
     `_lock` is the caller's to replace, and is taken at most once per call, so it need not be
@@ -89,6 +90,7 @@ class DopamineBuffer(Source, Readable):
         self._is_patched = not overrides.HONOURED.isdisjoint(vars(self))
         self._extra_names = [extra.name for extra in given["extra_storage_types"]]
         self._tuple_names = [element.name for element in self._tuple_elements(1)]
+        # Only subclasses that were written for Dopamine read these two.
         self._state_shape = schema.state_shape()
         self._cumulative_discount_vector = engine.windows.powers[:-1].copy()
         self._publish_attributes()
@@ -130,9 +132,6 @@ class DopamineBuffer(Source, Readable):
         """The steps held, without padding and final rows."""
         self._assignable.settle()
         return len(self._plain_buffer)
-
-    def __bool__(self) -> bool:
-        return True
 
     @property
     def nbytes(self) -> int:
@@ -453,12 +452,6 @@ class DopamineBuffer(Source, Readable):
     def close(self) -> None:
         """Waits for any save, deletes the files of disk storage, and frees spare arrays."""
         self._plain_buffer.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         def save(folder: Any) -> None:

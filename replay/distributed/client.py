@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any
 
 import gin
 import numpy as np
@@ -33,6 +33,7 @@ from replay.distributed.priorities import Prioritizing
 from replay.distributed.writer import Writer
 from replay.util import forks
 from replay.util.checks import not_negative, optional_seconds, optional_whole_number, whole_number
+from replay.util.closing import Closing
 from replay.util.folders import open_folder
 from replay.util.paths import Location
 
@@ -48,7 +49,7 @@ _NOT_PASSED_ON = frozenset(
 
 
 @gin.configurable(denylist=arguments.SET_BY_THE_AGENT)
-class ShardedReplayBuffer(Prioritizing, Source):
+class ShardedReplayBuffer(Prioritizing, Source, Closing):
     """`num_shards` ordinary buffers on Ray, which `num_writers` streams fill.
 
     It takes a local buffer's arguments, and these:
@@ -278,9 +279,6 @@ class ShardedReplayBuffer(Prioritizing, Source):
     def __len__(self) -> int:
         return sum(link.status.steps for link in self._refreshed().links)
 
-    def __bool__(self) -> bool:
-        return True
-
     @property
     def add_count(self) -> int:
         return sum(link.status.add_count for link in self._refreshed().links)
@@ -344,12 +342,6 @@ class ShardedReplayBuffer(Prioritizing, Source):
                 self._closed = True
                 with self._connection:
                     self._fleet.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __reduce__(self) -> Any:
         raise TypeError("A ShardedReplayBuffer stays with its learner. Send a writer() instead.")

@@ -4,16 +4,17 @@ import abc
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from replay.drivers import time_steps
 from replay.drivers.time_steps import LAST, TimeStep
+from replay.util.closing import Closing
 from replay.util.nest import flatten_like, map_structure, pack
 
 
-class PyEnvironment(abc.ABC):
+class PyEnvironment(Closing, abc.ABC):
     """An environment on arrays. A subclass gives the two specs, `_reset` and `_step`.
 
     It must not write into an observation that it has returned: the row that holds it is built
@@ -84,14 +85,8 @@ class PyEnvironment(abc.ABC):
         """What the environment reported beside its latest time step."""
         raise NotImplementedError(f"{type(self).__name__} does not define get_info().")
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Frees the environment."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class BanditPyEnvironment(PyEnvironment):

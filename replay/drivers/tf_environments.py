@@ -2,16 +2,17 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 from replay.drivers.bridge import on_host, untraced
 from replay.drivers.environments import BatchedPyEnvironment, PyEnvironment
 from replay.drivers.specs import from_spec, with_leading
 from replay.drivers.time_steps import TimeStep
 from replay.util.checks import whole_number
+from replay.util.closing import Closing
 
 
-class TFEnvironment(abc.ABC):
+class TFEnvironment(Closing, abc.ABC):
     """An environment whose values are tensors `[batch_size, ...]`. Its specs have no batch axis.
 
     A subclass gives `_current_time_step`, `_reset` and `_step`, which restarts a lane at LAST.
@@ -60,14 +61,8 @@ class TFEnvironment(abc.ABC):
         """Takes an action in each lane. A lane at LAST ignores its action and resets."""
         return self._step(action)
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Frees the environment."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class TFPyEnvironment(TFEnvironment):

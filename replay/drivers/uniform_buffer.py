@@ -2,7 +2,7 @@
 
 import math
 import os
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -22,12 +22,13 @@ from replay.drivers.bridge import on_host, untraced
 from replay.drivers.specs import with_leading
 from replay.drivers.trajectory_buffer import BufferInfo, Shape, TrajectoryBuffer
 from replay.util.checks import whole_number
+from replay.util.closing import Closing
 from replay.util.folders import Folder
 
 _KIND = "trajectory"
 
 
-class TFUniformReplayBuffer(TrajectoryBuffer, Picklable):
+class TFUniformReplayBuffer(TrajectoryBuffer, Picklable, Closing):
     """The newest `max_length` rows of each of `batch_size` lanes.
 
     Windows are uniform. They stay in one lane and never span the write position, but may cross
@@ -84,12 +85,6 @@ class TFUniformReplayBuffer(TrajectoryBuffer, Picklable):
     def close(self) -> None:
         """Deletes the files of disk storage."""
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _freeze(self, folder: Folder) -> None:
         with self._engine.lock:

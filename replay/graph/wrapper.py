@@ -5,7 +5,7 @@ import functools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from replay.graph import ops, tensors
 from replay.graph.foreign import ForeignMemory
 from replay.util import nest
 from replay.util.checks import accepts, whole_number
+from replay.util.closing import Closing
 from replay.util.folders import open_folder
 
 _MAY_VARY = ("update_horizon", "gamma", "newest")
@@ -30,7 +31,7 @@ _SHORTCUTS = {
 }
 
 
-class Wrapper(Readable):
+class Wrapper(Readable, Closing):
     """Feeds TensorFlow from `memory`.
 
     tensor2tensor skips the constructor, sets only `memory` and `batch_size`, and calls
@@ -368,12 +369,6 @@ class Wrapper(Readable):
             self._staging.close()
         if hasattr(self.memory, "close"):
             self.memory.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         staged = None

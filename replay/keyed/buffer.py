@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from replay.keyed.intake import KeyedIntake
 from replay.keyed.layout import KeyedLayout
 from replay.keyed.store import KeyedStore, private_values, ring_capacity
 from replay.util.checks import whole_number
+from replay.util.closing import Closing
 from replay.util.folders import Folder
 from replay.util.paths import Location, local_path, path_or_url
 
@@ -30,7 +31,7 @@ _KIND = "keyed"
 _RETIRED_KEYWORDS = ("obs_shape", "act_dim", "is_discrete_action")
 
 
-class ReplayBuffer(Picklable):
+class ReplayBuffer(Picklable, Closing):
     """A ring of `size` steps, each a value for every field of `env_dict`.
 
     Args:
@@ -290,12 +291,6 @@ class ReplayBuffer(Picklable):
         """Waits for any save, deletes the files of disk storage, and frees spare arrays."""
         with self._saves.closing():
             self._store.engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 def _then(change: Callable[[], None], follow_up: Callable[[], None]) -> None:

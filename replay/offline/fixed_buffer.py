@@ -6,7 +6,7 @@ import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import gin
 import numpy as np
@@ -32,6 +32,7 @@ from replay.offline import shard_engines, shards
 from replay.offline.rotation import Rotation
 from replay.util import forks
 from replay.util.checks import optional_whole_number, whole_number
+from replay.util.closing import Closing
 from replay.util.folders import Folder
 from replay.util.interrupts import see_through
 from replay.util.paths import Location, is_url
@@ -50,7 +51,7 @@ class _Draws(NamedTuple):
 
 
 @gin.configurable
-class FixedReplayBuffer(Source, Picklable):
+class FixedReplayBuffer(Source, Picklable, Closing):
     """Samples logged steps. A batch is from one shard, and follows from `seed` and `position`.
 
     Args:
@@ -248,12 +249,6 @@ class FixedReplayBuffer(Source, Picklable):
         with self._saves.closing(), self._lock:
             self._closed = True
             self._rotation.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _plan(self, count: int, whole_windows: bool) -> Batch:
         if self._closed:

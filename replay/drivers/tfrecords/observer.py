@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from replay.drivers.layout import RecordLayout
 from replay.drivers.tfrecords import examples, spec_file
 from replay.drivers.time_steps import FIRST, LAST
 from replay.util.checks import whole_number
+from replay.util.closing import Closing
 from replay.util.paths import path_or_url
 
 
 @untraced
-class TFRecordObserver:
+class TFRecordObserver(Closing):
     """Writes each row to `output_path`, which it overwrites, and the spec to `<output_path>.spec`.
 
     Rows are unbatched with `py_mode`, and otherwise `[B, ...]`. With several lanes, an episode is
@@ -65,12 +66,6 @@ class TFRecordObserver:
         """Writes all that is held, and closes the file."""
         with self._lock, _naming(self.output_path):
             self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def _write(self, record: Any) -> None:
         rows = self._rows(record)
