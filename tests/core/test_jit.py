@@ -13,8 +13,9 @@ from tests.forks import in_child
 
 
 @pytest.fixture
-def fresh_kernel(tmp_path):
+def fresh_kernel(tmp_path, monkeypatch):
     """Gives the same kernel as a new process would have it."""
+    monkeypatch.setattr("numba.config.CACHE_DIR", "")  # Whatever NUMBA_CACHE_DIR says.
     path = tmp_path / "kernels.py"
     path.write_text("from replay.core.jit import kernel\n@kernel\ndef twice(x): return 2 * x[0]")
 
