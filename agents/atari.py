@@ -51,12 +51,14 @@ class AtariPreprocessing(GymPreprocessing):
         return self._observation()
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, dict[str, Any]]:
-        total, lives = 0.0, self._ale.lives()
+        total = 0.0
+        lives = self._ale.lives()
         for frame in range(self.frame_skip):
             _, reward, done, info = super().step(action)
             total += reward
             if self.terminal_on_life_loss and self._ale.lives() < lives:
-                done, info[TRUNCATED] = True, False
+                done = True
+                info[TRUNCATED] = False
             if done or frame >= self.frame_skip - 2:
                 self._ale.getScreenGrayscale(self._screens[frame % 2])
             if done:

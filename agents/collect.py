@@ -47,7 +47,8 @@ class Collection:
 
     def summary(self) -> str:
         """The episodes written, and the mean return of the games that were played to their end."""
-        text, returns = f"{self._episodes:,} episodes", self._returns
+        text = f"{self._episodes:,} episodes"
+        returns = self._returns
         if returns:
             text += f"; mean return {statistics.fmean(returns):.1f} in {len(returns):,} whole games"
         return text

@@ -56,12 +56,14 @@ def _tsallis_policy(advantages: np.ndarray, q: float) -> np.ndarray:
         slope = (q - 1) / q * math.exp(min((1 - q) * math.log(best), 600.0))
         return best * np.exp(np.log1p(np.maximum(slope * advantages, -1.0)) / (q - 1))
 
-    low, high = 1 / len(advantages), 1.0
+    low = 1 / len(advantages)
+    high = 1.0
     with np.errstate(divide="ignore", over="ignore"):
         for _ in range(40):
             middle = (low + high) / 2
             low, high = (middle, high) if masses(middle).sum() < 1 else (low, middle)
-        below, above = masses(low), masses(high)
+        below = masses(low)
+        above = masses(high)
     # For a large q an action's mass leaps from zero, so the two ends can still be far apart.
     gap = above.sum() - below.sum()
     p = below + (above - below) * np.clip((1 - below.sum()) / gap, 0, 1) if gap > 0 else above
@@ -89,12 +91,15 @@ def _best_split(
 
     def split(mass: float) -> np.ndarray:
         result = p.copy()
-        result[first], result[second] = mass, total - mass
+        result[first] = mass
+        result[second] = total - mass
         return result
 
-    low, high = 0.0, total
+    low = 0.0
+    high = total
     while high - low > 1e-6:
-        left, right = low + 0.45 * (high - low), low + 0.55 * (high - low)
+        left = low + 0.45 * (high - low)
+        right = low + 0.55 * (high - low)
         low, high = (
             (left, high) if objective(split(left)) < objective(split(right)) else (low, right)
         )

@@ -312,7 +312,8 @@ def _as_images(states: keras.KerasTensor, user: str, smallest: int = 1) -> keras
 def _patches(images: keras.KerasTensor, size: int) -> keras.KerasTensor:
     """Cuts [B, H, W, C] into [B, H // size, W // size, size * size * C], dropping what is left."""
     _, height, width, channels = images.shape
-    rows, columns = height // size, width // size
+    rows = height // size
+    columns = width // size
     x = layers.Cropping2D(((0, height % size), (0, width % size)))(images)
     x = layers.Permute((1, 3, 2, 4))(layers.Reshape((rows, size, columns, size * channels))(x))
     return layers.Reshape((rows, columns, size * size * channels))(x)

@@ -252,7 +252,8 @@ class Runner:
 
     def _ending(self) -> str | None:
         """Returns why the run is over, or None."""
-        finished, steps = self._progress.finished, self._progress.training_steps
+        finished = self._progress.finished
+        steps = self._progress.training_steps
         if len(finished) >= self._num_iterations:
             return f"Finished {len(finished)} iterations. Raise Runner.num_iterations to go on."
         if steps >= (self._max_training_steps or math.inf) and not self._progress.current.episodes:
@@ -302,13 +303,15 @@ class Runner:
 
     def _play(self, phase: Phase, max_steps: int, bar: tqdm) -> int:
         """Plays until a game ends, records it in `phase`, and returns its length."""
-        loop, quota = self._loop, self._quota(phase)
+        loop = self._loop
+        quota = self._quota(phase)
         loop.keep_moves = self._is_logging()
         finished: list[Game] = []
         while not finished:
             if self._stops_anywhere or not loop.games:
                 self._checkpoint_or_stop(bar)
-            start, before = time.perf_counter(), loop.open_steps
+            start = time.perf_counter()
+            before = loop.open_steps
             # A subclass that calls this gets its game, whatever the quota.
             new_games = max(quota.new_games(loop), not loop.games)
             finished = loop.step(new_games, max_steps, quota.budget - before)

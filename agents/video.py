@@ -48,7 +48,8 @@ class _Mp4:
 
     def add(self, picture: np.ndarray) -> None:
         if self._writer is None:
-            codec, size = self._cv2.VideoWriter_fourcc(*"mp4v"), picture.shape[1::-1]
+            codec = self._cv2.VideoWriter_fourcc(*"mp4v")
+            size = picture.shape[1::-1]
             self._writer = self._cv2.VideoWriter(str(self._path), codec, self._rate, size)
             if not self._writer.isOpened():
                 raise OSError(f"Cannot write {self._path}.")

@@ -53,7 +53,8 @@ def load(arguments: argparse.Namespace, suffixes: Any) -> Any:
 
 def describe(dataset: Any, path: str) -> dict[str, Any]:
     """Returns JSON values."""
-    returns, observations = dataset._returns(), dataset.observations
+    returns = dataset._returns()
+    observations = dataset.observations
     return {
         "kind": "dataset",
         "path": path,

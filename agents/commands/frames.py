@@ -20,9 +20,11 @@ def draw(directory: str, suffix: str, path: Path) -> None:
             batch = buffer.sample(_ROWS)
         except RuntimeError as error:
             raise ValueError(f"There is nothing to draw: {error}") from error
-    states, next_states = _images(batch["state"]), _images(batch["next_state"])
+    states = _images(batch["state"])
+    next_states = _images(batch["next_state"])
     frames = np.concatenate([states, next_states[..., -1:]], axis=-1)  # [B, H, W, C, K + 1]
-    low, high = float(frames.min()), float(frames.max())
+    low = float(frames.min())
+    high = float(frames.max())
     frames = (frames.astype(np.float32) - low) / ((high - low) or 1)
     columns = frames.shape[-1]
     figure = figures.Figure((1.4 * columns + 1.4, 1.4 * _ROWS), layout="constrained")

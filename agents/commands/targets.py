@@ -31,7 +31,8 @@ def resolve(path: str, suffix: str | None) -> RunDirectory | ReplayFiles:
             return run
         directories = [os.fspath(local / name) for name in ("", layout.CHECKPOINTS, "replay_logs")]
         if match := local.is_file() and re.search(r"_ckpt\.(.+)\.(gz|json|bin)$", local.name):
-            directories, suffix = [os.fspath(local.parent)], suffix or match[1]
+            directories = [os.fspath(local.parent)]
+            suffix = suffix or match[1]
         directories = list(filter(os.path.isdir, directories))
     for directory in directories:
         if suffixes := checkpoint.list_checkpoints(directory):

@@ -119,7 +119,8 @@ class Loader(gin.config.ParserDelegate):
             macro = "/".join(filter(None, [statement.scope, statement.selector]))
             gin.bind_parameter((macro, "gin.macro", "value"), statement.value)
         else:
-            target, parameter = self._configurable(statement.selector), statement.arg_name
+            target = self._configurable(statement.selector)
+            parameter = statement.arg_name
             parameters.check_name(target.name, target.wrapped, parameter)
             if parameter in (target.denylist or ()):
                 raise ValueError(f"{target.name}.{parameter} is set by its caller: bind it there.")

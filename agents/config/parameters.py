@@ -77,7 +77,8 @@ def _resolve(annotation: Any, function: Any) -> Any:
 
 
 def _fits(value: Any, annotation: Any) -> bool:
-    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    origin = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
     if isinstance(value, gin.config.ConfigurableReference) and value.evaluate:
         # What a call returns is known only for a class.
         return origin is not collections.abc.Callable or not _makes_plain_object(value)
@@ -102,7 +103,8 @@ def _makes_plain_object(reference: Any) -> bool:
 
 
 def _describe(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    origin = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_describe, arguments))
     if origin is typing.Literal:

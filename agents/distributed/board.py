@@ -32,7 +32,8 @@ class Board:
 
     def publish(self, weights: Weights) -> list[Report]:
         """Takes the newest weights, and gives the reports that came since the last call."""
-        self._weights, reports = weights, list(self._reports)
+        self._weights = weights
+        reports = list(self._reports)
         self._reports.clear()
         return reports
 

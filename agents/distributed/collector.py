@@ -112,8 +112,11 @@ class Puller:
     """Fetches the learner's weights every `period` steps, if there are newer ones."""
 
     def __init__(self, agent: Any, board: Any, period: int) -> None:
-        self._agent, self._board, self._period = agent, board, period
-        self._steps, self._version = 0, -1
+        self._agent = agent
+        self._board = board
+        self._period = period
+        self._steps = 0
+        self._version = -1
 
     def wait_for_weights(self) -> None:
         while self._pull() < 0:

@@ -32,7 +32,10 @@ class Crew:
         options: Mapping[str, Any],
         seed: int,
     ) -> None:
-        self._ray, self._setup, self._epsilons, self._memory = import_ray(), setup, epsilons, memory
+        self._ray = import_ray()
+        self._setup = setup
+        self._epsilons = epsilons
+        self._memory = memory
         self._rng = np.random.default_rng(seed)
         self._class = self._ray.remote(Collector).options(
             **{"num_cpus": 0, "scheduling_strategy": "SPREAD", **options}
@@ -64,7 +67,8 @@ class Crew:
             self._ray.kill(actor)
 
     def _start(self, number: int) -> None:
-        actor, seed = self._class.remote(), int(self._rng.integers(2**31))
+        actor = self._class.remote()
+        seed = int(self._rng.integers(2**31))
         streams = range(number * self._setup.num_envs, (number + 1) * self._setup.num_envs)
         writers = [self._memory.writer(s, self._setup.block_size, timeout=None) for s in streams]
         arguments = self._setup, number, self._epsilons[number], seed, writers, self._board

@@ -44,9 +44,11 @@ class ApexRunner(Runner):
         checks.fraction(epsilon_base=epsilon_base)
         checks.at_least(0, epsilon_exponent=epsilon_exponent)
         import_ray()
-        self._address, self._collector_options = address, collector_options or {}
+        self._address = address
+        self._collector_options = collector_options or {}
         self._epsilons = epsilon_ladder(num_collectors, epsilon_base, epsilon_exponent)
-        self._pull_period, self._publish_period = pull_period, publish_period
+        self._pull_period = pull_period
+        self._publish_period = publish_period
         self._block_size = block_size
         super().__init__(base_dir, *arguments, **options)
 

@@ -44,9 +44,12 @@ class OfflineRunner(Runner):
             raise ValueError("Set OfflineRunner.data_dir to a logged run, or a folder of shards.")
         checks.positive(scoring_rows=scoring_rows, num_actions=num_actions)
         self._scorers = scoring.choose(scorers, return_threshold)
-        self._data_dir, self._first_shard = data_dir, shards.find(data_dir)[0]
-        self._scoring_data, self._scoring_rows = scoring_data or data_dir, int(scoring_rows)
-        self._num_actions, self._return_threshold = num_actions, return_threshold
+        self._data_dir = data_dir
+        self._first_shard = shards.find(data_dir)[0]
+        self._scoring_data = scoring_data or data_dir
+        self._scoring_rows = int(scoring_rows)
+        self._num_actions = num_actions
+        self._return_threshold = return_threshold
         super().__init__(base_dir, *arguments, **options)
 
     def _create_players(

@@ -45,7 +45,8 @@ def choose(scorers: Sequence[str | Function], threshold: float | None) -> dict[s
 def load_episodes(path: str | os.PathLike[str], rows: int, agent: Any) -> list[offline.Episode]:
     """Returns the first episodes of a dataset, about `rows` in all; of shards, the newest ones'."""
     if files.format_of(path) == "replay":
-        found, count = shards.find(path), 1
+        found = shards.find(path)
+        count = 1
         while count < len(found) and sum(s.layout.counts.sum() for s in found[-count:]) < rows:
             count += 1
         suffixes = [shard.saved.suffix for shard in found[-count:]]

@@ -222,7 +222,8 @@ class Checkpointer:
     def _load_older_replay(
         self, source: Checkpoint, progress: Progress, older: list[Checkpoint]
     ) -> None:
-        lacking, remedy = progress.training_steps, "It starts empty and warms up again"
+        lacking = progress.training_steps
+        remedy = "It starts empty and warms up again"
         for candidate in reversed(older):
             try:
                 marker = candidate.read_marker()

@@ -67,7 +67,8 @@ class RunDirectory:
 
     def holds_work(self) -> bool:
         """Tells whether starting from zero would overwrite more than a first, unfinished save."""
-        found, metrics = self.checkpoints(), self.path / layout.METRICS
+        found = self.checkpoints()
+        metrics = self.path / layout.METRICS
         if any(each.is_complete or each.number > 0 for each in found):
             return True
         if (metrics.exists() and metrics.stat().st_size) or any(self.path.glob("logs/*_[0-9]*")):
@@ -92,7 +93,8 @@ class RunDirectory:
 
     def write_metrics(self, progress: Progress) -> list[dict[str, Any]]:
         """Brings `metrics.jsonl` into line with `progress`, and returns the lines it lacked."""
-        path, rows = self.path / layout.METRICS, progress.metrics()
+        path = self.path / layout.METRICS
+        rows = progress.metrics()
         wanted = "".join(json.dumps(row) + "\n" for row in rows).encode()
         present = path.read_bytes() if path.exists() else b""
         if wanted.startswith(present):
@@ -104,7 +106,8 @@ class RunDirectory:
 
     def write_log(self, progress: Progress, prefix: str, period: int) -> None:
         """Writes Dopamine's pickle of all iterations so far. Nothing here ever reads it."""
-        number, directory = len(progress.finished) - 1, self.path / layout.LOGS
+        number = len(progress.finished) - 1
+        directory = self.path / layout.LOGS
         if number < 0 or number % period:
             return
         directory.mkdir(exist_ok=True)

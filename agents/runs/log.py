@@ -39,8 +39,10 @@ class ReplayLog:
         self._shape = tuple(getattr(agent, "observation_shape", space.shape))
         self._dtype = getattr(agent, "observation_dtype", space.dtype)
         self._stack_size = getattr(agent, "stack_size", 1)
-        self._shard_size, self._longest_episode = int(shard_size), int(longest_episode)
-        self._steps, self._unsaved = steps, False
+        self._shard_size = int(shard_size)
+        self._longest_episode = int(longest_episode)
+        self._steps = steps
+        self._unsaved = False
         self._buffer: OutOfGraphReplayBuffer | None = None
         self._saving: Future[Any] | None = None
         self._first_steps = self._rewind()

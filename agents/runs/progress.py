@@ -97,7 +97,8 @@ class Progress:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Returns the lines of `metrics.jsonl`."""
-        lines, steps = [], 0
+        lines = []
+        steps = 0
         for number, iteration in enumerate(self.finished):
             steps += iteration.train.steps
             lines.append(

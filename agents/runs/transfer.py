@@ -25,7 +25,8 @@ def init_from(source: str | os.PathLike[str], agent: Any) -> None:
     path = paths.local_path(source, "init_from")
     run, which = (path.parent, "best") if path.name == layout.BEST else (path, "latest")
     saved, origin = RunDirectory(run).read_weights(which)
-    variables, weights = agent._acting_weights(), agent.get_weights()
+    variables = agent._acting_weights()
+    weights = agent.get_weights()
     pairs = zip(itertools.count(), variables, itertools.chain(saved, itertools.repeat(None)))
     left_out = []
     loaded = 0

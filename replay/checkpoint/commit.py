@@ -22,7 +22,8 @@ class Transaction:
     """One save. A folder has one writer at a time."""
 
     def __init__(self, folder: Folder, suffix: str) -> None:
-        self._folder, self._suffix = folder, suffix
+        self._folder = folder
+        self._suffix = suffix
         self.save_id = secrets.token_hex(8)
 
     def __enter__(self) -> Self:
@@ -41,7 +42,8 @@ class Transaction:
 
     def commit(self, content: Manifest) -> None:
         """Makes the files that `content` lists the checkpoint."""
-        journal, data = names.journal(self._suffix), content.encode()
+        journal = names.journal(self._suffix)
+        data = content.encode()
         if len(data) > manifest.MAX_BYTES:
             raise ValueError(
                 f"The manifest would exceed its limit of {manifest.MAX_BYTES:,} bytes."
@@ -66,7 +68,8 @@ def _recover(folder: Folder) -> None:
 def _finish(folder: Folder, suffix: str, content: Manifest) -> None:
     """The steps after the commit. Repeating any of them does no harm."""
     folder.sync()
-    present, files = folder.names(), [names.file_of(item, suffix) for item in content.items]
+    present = folder.names()
+    files = [names.file_of(item, suffix) for item in content.items]
     keep = {*files, names.journal(suffix), names.manifest(suffix)}
     for name in _files_of(folder, suffix):
         if name not in keep:  # Left by an earlier save of the same number.

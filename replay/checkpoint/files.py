@@ -26,7 +26,8 @@ class File(abc.ABC):
     """Every method raises an error that names the file if it is missing or damaged."""
 
     def __init__(self, folder: Folder, name: str, shown_as: str) -> None:
-        self._folder, self._name = folder, name
+        self._folder = folder
+        self._name = name
         self.path = folder.path(shown_as)
 
     def size(self) -> int:
@@ -129,7 +130,8 @@ class ListedFile(File):
                 members.check(data, member)
 
     def column_header(self) -> npy.Header:
-        header, sizes = super().column_header(), [member.raw_size for member in self._members]
+        header = super().column_header()
+        sizes = [member.raw_size for member in self._members]
         whole_rows = all(size and size % max(1, header.row_bytes) == 0 for size in sizes[1:])
         with reading(self.path):
             if sizes[0] != header.size or sum(sizes[1:]) != header.data_bytes or not whole_rows:
@@ -162,9 +164,11 @@ class PlainFile(File):
             self._folder.open(self._name) as file,
             igzip.GzipFile(fileobj=file, mode="rb") as stream,
         ):
-            total, size = 0, first
+            total = 0
+            size = first
             while piece := stream.read(size):
-                total, size = total + len(piece), rest
+                total = total + len(piece)
+                size = rest
                 if total > limit:
                     raise _too_large(limit)
                 yield piece

@@ -156,7 +156,8 @@ class CheckedLoad:
         for first, block in blocks:
             later = bisect.bisect_right(self._spans, first, key=lambda span: span.source)
             for source, target, length in self._spans[max(0, later - 1) :]:
-                low, high = max(source, first), min(source + length, first + len(block))
+                low = max(source, first)
+                high = min(source + length, first + len(block))
                 if source >= first + len(block):
                     break
                 if low < high:

@@ -5,11 +5,14 @@ import urllib.parse
 import zlib
 
 STORE_FILENAME_PREFIX = "$store$_"
-ADD_COUNT, INVALID_RANGE = "add_count", "invalid_range"
-EPISODE_ENDS, PRIORITIES = "episode_end_indices", "sum_tree"
+ADD_COUNT = "add_count"
+INVALID_RANGE = "invalid_range"
+EPISODE_ENDS = "episode_end_indices"
+PRIORITIES = "sum_tree"
 DOPAMINE_ITEMS = (ADD_COUNT, INVALID_RANGE, EPISODE_ENDS, PRIORITIES)
 # Ours alone. Their files do not end in "gz", because batch_rl counts those that do.
-FLAGS, STATE = "$flags$", "$state$"
+FLAGS = "$flags$"
+STATE = "$state$"
 
 _LONGEST_NAME = 255  # Bytes, on the usual file systems.
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]')

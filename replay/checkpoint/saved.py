@@ -45,7 +45,9 @@ class Saved(abc.ABC):
     settings: dict[str, Any]
 
     def __init__(self, folder: Folder, suffix: str, present: set[str]) -> None:
-        self.folder, self.suffix, self._present = folder, suffix, present
+        self.folder = folder
+        self.suffix = suffix
+        self._present = present
 
     def path(self, item: str) -> str:
         return self.folder.path(names.file_of(item, self.suffix))
@@ -109,9 +111,11 @@ class Ours(Saved):
 
     def __init__(self, folder: Folder, suffix: str, present: set[str], name: str) -> None:
         super().__init__(folder, suffix, present)
-        self._manifest, self.manifest_path = manifest.read(folder, name), folder.path(name)
+        self._manifest = manifest.read(folder, name)
+        self.manifest_path = folder.path(name)
         self.format = f"{manifest.FORMAT} {self._manifest.version}"
-        self.items, self.settings = list(self._manifest.items), self._manifest.settings
+        self.items = list(self._manifest.items)
+        self.settings = self._manifest.settings
 
     def as_earlier(self) -> Earlier:
         """What a save needs to take members from these files."""
@@ -142,9 +146,11 @@ class Ours(Saved):
             return trees.decode(self._manifest.state, data)
 
     def layout(self) -> Layout:
-        capacity, state = self.file(names.FLAGS).column_header().shape[0], self.state
+        capacity = self.file(names.FLAGS).column_header().shape[0]
+        state = self.state
         with reading(self.manifest_path):
-            counts, offsets = _counts(state["counts"]), _counts(state["key_offsets"])
+            counts = _counts(state["counts"])
+            offsets = _counts(state["key_offsets"])
             if not 0 < len(counts) == len(offsets) <= capacity:
                 raise ValueError("its streams do not fit its capacity")
             return Layout(capacity, counts, offsets, operator.index(self.settings["padding"]))
@@ -220,7 +226,8 @@ class Dopamines(Saved):
 
 def open_checkpoint(directory: Location | Folder, suffix: int | str) -> Ours | Dopamines:
     """Files that carry our mark need their manifest; a set with no mark at all is Dopamine's."""
-    folder, suffix = open_folder(directory), names.check_suffix(suffix)
+    folder = open_folder(directory)
+    suffix = names.check_suffix(suffix)
     background.wait_for(folder)
     present = folder.names()
     if names.journal(suffix) in present:

@@ -20,7 +20,9 @@ from replay.core.memory import free, malloc, pointer
 # A line of the table of chunks: the chunk's memory, the entries and writers that use it, its size,
 # and the address of its stream's HELD. The ADDRESS of a free line is the next free line.
 ADDRESS, USERS, _BYTES, _TALLY = range(4)
-_FIRST_FREE, _HIGHEST = ADDRESS, _BYTES  # Line 0 is no chunk, and keeps these two numbers.
+# Line 0 is no chunk, and keeps these two numbers.
+_FIRST_FREE = ADDRESS
+_HIGHEST = _BYTES
 # A stream's writer: its chunk, the bytes used in it and its size, and the bytes of all its chunks.
 # What follows is the codec's own, and is zero in a new chunk.
 CHUNK, USED, SIZE, HELD, FIRST_OWN = range(5)
