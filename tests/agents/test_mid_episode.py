@@ -21,15 +21,16 @@ from tests.agents.test_loop import FOUR, Counter, finished, runner
 from tests.offline.samples import steps
 
 ALWAYS = "Runner.checkpoint_seconds = 1e-9"
+RAINBOW = FOUR, *tiny.as_prioritized("rainbow"), "DQNAgent.noisy = True"
 LOGGED = "Runner.log_shard_size = 40", "Runner.num_iterations = 2"
 
 
-def stop_after(run, rounds, eval_mode=False):
-    """Runs until a SIGTERM in the loop's nth step in that mode. Returns False if the run ended."""
+def stop_after(run, rounds, eval_modes=(False,)):
+    """Runs until a SIGTERM in the nth step in those modes. Returns False if the run ended."""
     step, calls = run._loop.step, itertools.count(1)
 
     def signalled(*arguments):
-        if run._agent.eval_mode == eval_mode and next(calls) == rounds:
+        if run._agent.eval_mode in eval_modes and next(calls) == rounds:
             run._stop.signal_number = signal.SIGTERM
         return step(*arguments)
 
@@ -45,22 +46,34 @@ def newest(directory):
     return RunDirectory(directory).checkpoints()[-1]
 
 
-@pytest.mark.parametrize(
-    ("bindings", "rounds"),
-    [([], 37), ([FOUR, *tiny.as_prioritized("rainbow"), "DQNAgent.noisy = True"], 7)],
-    ids=["one", "four"],
-)
+def assert_same_run(directory, expected):
+    tiny.assert_same_outcome(directory, expected)
+    assert steps(offline.load_dataset(directory)) == steps(offline.load_dataset(expected))
+
+
+@pytest.mark.parametrize(("bindings", "rounds"), [([], 37), (RAINBOW, 7)], ids=["one", "four"])
 def test_neither_stopping_nor_saving_in_mid_episode_changes_the_result(bindings, rounds, tmp_path):
     run = tmp_path / "stopped"
     bindings = *LOGGED, *bindings
     # It stops in the first evaluation. Then it saves at every chance, and stops in training.
     for eval_mode, steps_in_mode, saving in (True, 3, []), (False, rounds, [ALWAYS]):
-        assert stop_after(tiny.runner(run, *bindings, *saving), steps_in_mode, eval_mode)
+        assert stop_after(tiny.runner(run, *bindings, *saving), steps_in_mode, [eval_mode])
         saved = archive.read(newest(run).directory / newest(run).read_marker().bundle)
         assert saved["play"]["eval_mode"] == eval_mode
+    assert_same_run(tiny.train(run, *bindings), tiny.train(tmp_path / "unbroken", *bindings))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("bindings", "rounds"), [([], 37), (RAINBOW, 17)], ids=["one", "four"])
+def test_nor_does_stopping_or_saving_all_through_a_run(bindings, rounds, tmp_path):
+    bindings = *LOGGED, *bindings
     unbroken = tiny.train(tmp_path / "unbroken", *bindings)
-    tiny.assert_same_outcome(tiny.train(run, *bindings), unbroken)
-    assert steps(offline.load_dataset(run)) == steps(offline.load_dataset(unbroken))
+    stops = 0
+    while stop_after(tiny.runner(tmp_path / "stopped", *bindings), rounds, [False, True]):
+        stops += 1
+    assert stops >= 2
+    assert_same_run(tmp_path / "stopped", unbroken)
+    assert_same_run(tiny.train(tmp_path / "saved", *bindings, ALWAYS), unbroken)
 
 
 @pytest.mark.slow
