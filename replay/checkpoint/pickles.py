@@ -17,6 +17,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 
+class ForbiddenNameError(pickle.UnpicklingError):
+    """A pickle names a class or function that is not among those allowed."""
+
+
 class SavedSumTree:
     """Stands in for a pickled `SumTree`, whichever module it came from."""
 
@@ -137,7 +141,7 @@ class _Unpickler(pickle._Unpickler):
             found = vars(importlib.import_module(module)).get(name)
             if isinstance(found, type) and issubclass(found, np.generic):
                 return found
-        raise pickle.UnpicklingError(f"it names {module}.{name}, which loading does not allow")
+        raise ForbiddenNameError(f"it names {module}.{name}, which loading does not allow")
 
     def get_extension(self, code: int) -> None:
         raise pickle.UnpicklingError("it uses the extension registry")

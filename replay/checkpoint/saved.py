@@ -103,7 +103,13 @@ class Saved(abc.ABC):
         if file.start().startswith(npy.MAGIC):
             return file.array()
         with reading(file.path):
-            return pickles.loads(bytes(file.read(MAX_PICKLE_BYTES)), like)
+            try:
+                return pickles.loads(bytes(file.read(MAX_PICKLE_BYTES)), like)
+            except pickles.ForbiddenNameError as error:  # The file has passed its checksum.
+                raise CheckpointMismatchError(
+                    f"{file.path} cannot be loaded: {error}. If that class is yours, set the "
+                    f"buffer's {item!r} to an object of it first."
+                ) from None
 
 
 class Ours(Saved):
