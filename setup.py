@@ -24,11 +24,11 @@ REPLAY_REQUIRES = [
     "isal>=1.7",
     "numba>=0.61",
     "numpy>=2.1",
-    "psutil>=5.9",
+    "psutil>=6",
 ]
 AGENTS_REQUIRES = [
     "absl-py>=2.1",
-    "keras>=3.6",
+    "keras>=3.7",  # Before it, a layer's weights are no keras.Variable.
     "tensorboard>=2.19",
     "tensorflow>=2.19",
     "tqdm>=4.66",

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from agents.cli import main
 from replay import OutOfGraphReplayBuffer, ReplayBuffer, StagingArea, checkpoint
 from replay.checkpoint import CheckpointMismatchError
 from replay.core import transitions as transitions_module
@@ -252,7 +251,7 @@ def test_a_stored_checkpoint_of_format_2_goes_on_in_mid_episode():
     assert_same(stored.sample(), fresh.sample())
 
 
-def test_a_checkpoint_is_described_inspected_and_read_as_a_dataset(tmp_path, capsys):
+def test_a_checkpoint_is_described_inspected_and_read_as_a_dataset(tmp_path, replay):
     buffer = walk(walk(numbers(stack_size=2), 1, 2, 3, terminated=True), 4, 5, truncated=True)
     walk(buffer, 7, 8).save(tmp_path, 0)
     facts = checkpoint.describe(tmp_path, 0)
@@ -261,8 +260,9 @@ def test_a_checkpoint_is_described_inspected_and_read_as_a_dataset(tmp_path, cap
         *("staged-replay 2", 4, 2, 2),
         {"mean": 3.5, "min": 3, "max": 4},
     ]
-    assert main(["inspect", str(tmp_path), "--json"]) == 0
-    assert '"steps": 4' in json.dumps(json.loads(capsys.readouterr().out))
+    status, output = replay("inspect", tmp_path, "--json")
+    assert status == 0
+    assert '"steps": 4' in json.dumps(json.loads(output))
     episodes = load_dataset(tmp_path).episodes
     assert [e.observations[:, 0].tolist() for e in episodes] == [[1, 2, 3], [4, 5], [7, 8]]
     assert [(e.compute_return(), e.terminal) for e in episodes] == [

@@ -3,7 +3,6 @@
 import importlib.util
 import warnings
 
-import ale_py
 import gymnasium
 import numpy as np
 import pytest
@@ -129,7 +128,8 @@ def test_stable_baselines_stacks_come_back_exactly(shape, axis):
 
 def atari(steps, cls=ReplayBuffer, lanes=2, **options):
     """Records Breakout, and returns the buffer with each step's pair of observations."""
-    env = ale_py.vector_env.AtariVectorEnv("breakout", lanes, num_threads=1, **options)
+    vector_env = pytest.importorskip("ale_py.vector_env")  # The oldest ale-py has none.
+    env = vector_env.AtariVectorEnv("breakout", lanes, num_threads=1, **options)
     stacks = {"stacked": True, "stack_size": 4}
     if cls is ReplayBuffer:
         buffer = cls.from_env(env, 1000, stack_axis=0, **stacks)

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from replay.checkpoint import CheckpointMismatchError, pickles
+from replay.checkpoint import pickles
 from replay.sum_tree import SumTree
 from tests.helpers import counter
 
@@ -84,19 +84,6 @@ def test_a_buffers_defaultdict_comes_back_and_still_has_its_default(tmp_path):
     loaded.stats = collections.defaultdict(list)
     loaded.load(tmp_path, 0)
     assert (loaded.stats["returns"], loaded.stats["new"]) == ([1.5], [])
-
-
-def test_an_object_in_place_of_none_is_no_damage_and_the_advice_works(tmp_path):
-    saved = counter()
-    saved.stats = Stats(3)
-    saved.save(tmp_path, 0)
-    loaded = counter()
-    loaded.stats = None
-    with pytest.raises(CheckpointMismatchError, match=r"Stats.*set the buffer's 'stats'"):
-        loaded.load(tmp_path, 0)
-    loaded.stats = Stats(0)
-    loaded.load(tmp_path, 0)
-    assert loaded.stats == Stats(3)
 
 
 SIZE = b"I1099511627776\n"

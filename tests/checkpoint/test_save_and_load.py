@@ -110,7 +110,8 @@ def test_public_attributes_are_saved_and_restored(tmp_path):
     )
     assert (loaded.schedule.value, loaded._private) == (0.5, 2)
     loaded.schedule = None
-    with pytest.raises(checkpoint.DamagedCheckpointError, match=r"schedule_ckpt.*\.Schedule"):
+    advice = r"schedule_ckpt.*\.Schedule.*set the buffer's 'schedule'"
+    with pytest.raises(checkpoint.CheckpointMismatchError, match=advice):
         loaded.load(tmp_path, 0)
 
 

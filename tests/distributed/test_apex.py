@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 import agents
-from agents import cli, losses, trained
+from agents import losses, trained
 from agents.distributed.agent import error_of_huber
 from agents.distributed.board import Board, Weights
 from agents.distributed.collector import PrioritizingPlayer, Puller
@@ -212,13 +212,10 @@ def test_the_learners_priority_is_the_size_of_the_error():
     np.testing.assert_allclose(error_of_huber(losses.huber(errors).numpy()), np.abs(errors))
 
 
-def test_without_ray_the_command_says_what_to_install(tmp_path, monkeypatch, capsys):
+def test_without_ray_the_command_says_what_to_install(tmp_path, monkeypatch, replay):
     monkeypatch.setitem(sys.modules, "ray", None)
-    monkeypatch.setattr("agents.console._show_plain_messages", lambda: None)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-    assert cli.main(["train", "apex_cartpole", f"--base_dir={tmp_path / 'run'}"]) == 1
     message = "error: Sharded replay needs Ray: pip install 'staged-replay[ray]'\n"
-    assert capsys.readouterr().err == message
+    assert replay("train", "apex_cartpole", f"--base_dir={tmp_path / 'run'}") == (1, message)
     assert not (tmp_path / "run").exists()
 
 
