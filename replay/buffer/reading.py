@@ -61,7 +61,7 @@ class Reader:
         arrays = shaped(batch.fill(), request)
         if self.engine.priorities is not None and "count" in dict(request.options):
             self._weigh_apart(arrays)
-        return self.schema.assemble(arrays) if self.schema.nested else arrays
+        return self.schema.assemble(arrays)
 
     def result_later(self, batch: Batch, request: Request) -> Plan:
         """A plan that gives `result`."""

@@ -149,8 +149,10 @@ class Schema:
             for leaf in self.leaves
         ]
 
-    def assemble(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    def assemble(self, arrays: dict[str, Any]) -> dict[str, Any]:
         """A batch, with the arrays of each nest put back together."""
+        if not self.nested:
+            return arrays
         rest = dict(arrays)
         nests = {
             name: nest.map_structure(rest.pop, names)

@@ -277,6 +277,8 @@ class DopamineBuffer(Source, Readable, Closing):
                 return sampling.sample_from_override(self, batch_size)
             return super().sample(batch_size, **options)
         with self._lock or NO_LOCK:
+            if not options:  # Passing on even an empty dict makes a slower kind of call.
+                return self._plain_buffer.sample(batch_size)
             return self._plain_buffer.sample(batch_size, **options)
 
     def sample_transition_batch(
