@@ -733,7 +733,7 @@ class DQNAgent(settings.Configurable):
         # However short the warm-up, nothing can be sampled before some stream has a whole window.
         horizon = max(self.update_horizon, self.final_update_horizon or 0)
         window = self.num_envs * (self.stack_size + horizon)
-        if self._sink.add_count > max(self.min_replay_history, window):
+        if self._replay.add_count > max(self.min_replay_history, window):
             if self.training_steps % self.update_period == 0:
                 for _ in range(self.updates_per_step):
                     self._learn()

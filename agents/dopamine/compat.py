@@ -47,7 +47,7 @@ RUNNER_HOOKS = {
     "_log_experiment": "_run_one_iteration",
     "_save_tensorboard_summaries": "_run_one_iteration",
 }
-_PORTING = 'See "Porting a Dopamine agent" in docs/agents.md.'
+_PORTING = 'See "Porting an agent" in docs/adapters/dopamine.md.'
 
 _log = logging.getLogger(__name__)
 
@@ -181,7 +181,7 @@ def sink_of(buffer: Any) -> Any:
     """Returns a buffer's sink, or one for a memory whose `add` has only Dopamine's arguments."""
     memory = memory_of(buffer)
     if isinstance(memory, FixedReplayBuffer):  # As in batch_rl, the agent plays and stores nothing.
-        return SimpleNamespace(num_streams=1, add_count=memory.add_count, add=lambda *_, **__: None)
+        return SimpleNamespace(num_streams=1, add=lambda *_, **__: None)
     if is_foreign(buffer) or _lacks_priority_keyword(memory.__class__):
         return _RowSink(buffer)
     return buffer.sink
@@ -207,7 +207,6 @@ class _RowSink:
     def __init__(self, buffer: Any) -> None:
         self._buffer = buffer
         self._memory = memory_of(buffer)
-        self.add_count = self._memory.add_count
 
     def add(
         self,

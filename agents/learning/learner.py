@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from agents.learning.holdings import Holdings, state_of
 from agents.learning.optimizers import forget, fresh_copy
@@ -244,16 +245,19 @@ def compiled(
 ) -> Callable[..., Any]:
     """Like `tf.function`, for a function whose arguments are arrays, tensors or dicts of them.
 
-    Matching arguments to a trace's signature takes longer than a small network does, so traces
-    are found by name, shape and dtype alone, and called below that layer.
+    The Python around a `tf.function` takes as long as a small network does. So traces are found by
+    name, shape and dtype alone, and handed straight to TensorFlow's runtime.
     """
     traces: dict[Any, Any] = {}
+    runtime = context.context()
+    if len(tf.config.list_logical_devices()) == 1:
+        device = None
 
     def call(*arguments: Any) -> Any:
         paths, values = zip(*nest.paths(dict(enumerate(arguments))), strict=True)
-        with tf.device(device):
+        with tf.device(device) if device else contextlib.nullcontext():
             tensors = [v if isinstance(v, tf.Tensor) else tf.constant(v) for v in values]
-            key = paths, *((each.dtype, *each.shape.as_list()) for each in tensors)
+            key = paths, *[(each.dtype, each._shape_tuple()) for each in tensors]
             if (known := traces.get(key)) is None:
                 traced = tf.function(
                     lambda *flat: function(
@@ -263,8 +267,10 @@ def compiled(
                     autograph=False,
                 )
                 trace = traced.get_concrete_function(*tensors)
-                known = traces[key] = trace, trace.captured_inputs
-            return known[0]._call_flat(tensors, known[1])
+                known = traces[key] = trace, trace.name, trace.captured_inputs, len(trace.outputs)
+            trace, name, captured, count = known
+            outputs = runtime.call_function(name, tensors + captured, count)
+        return trace.function_type.pack_output(outputs)
 
     return call
 

@@ -49,7 +49,7 @@ class FrameStack:
 
     def of(self, streams: list[int]) -> Any:
         """Returns a copy of some streams' states: [len(streams), *obs, K]."""
-        return nest.map_leaves(lambda states: states[streams], self.states)
+        return nest.map_leaves(lambda states: states.take(streams, 0), self.states)
 
 
 class OpenEpisodes:

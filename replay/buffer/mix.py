@@ -245,6 +245,11 @@ class Mix(Joint):
         return self._keeper.update_horizon
 
     @property
+    def add_count(self) -> int:
+        """That of the source that `sink` adds to."""
+        return self._keeper.add_count
+
+    @property
     def sink(self) -> Sink:
         """Where recorders and agents add: to the first source that holds its own rows."""
         return self._keeper.sink

@@ -34,10 +34,6 @@ class RowSink:
     def num_streams(self) -> int:
         return self.buffer.num_streams
 
-    @property
-    def add_count(self) -> int:
-        return int(self.buffer.add_count)
-
     def add(
         self,
         observation: Any,

@@ -86,6 +86,8 @@ def _require(values: dict[str, Any], expected: str, holds: Callable[[Any], bool]
 
 def finite(name: str, value: Any) -> None:
     """Raises ValueError if a number, or any number in an array, is NaN or infinite."""
+    if type(value) is float and math.isfinite(value):  # numpy takes far longer.
+        return
     array = np.asarray(value)
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         place = np.argwhere(~np.isfinite(array))[0].tolist()
