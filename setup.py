@@ -53,7 +53,7 @@ EXTRAS["sb3"] = REPLAY_EXTRAS["sb3"] = ["stable-baselines3>=2.9.2"]
 EXTRAS["dev"] = [
     *FEATURES,
     "build",
-    "cpprb>=11",
+    "cpprb>=11; python_version < '3.14'",  # An oracle. It does not build there.
     "flask",  # With flask-cors, all that moto needs to serve S3.
     "flask-cors",
     "hypothesis",

@@ -1,10 +1,11 @@
 """Every mix of options gives what the list-based model gives, and what cpprb gives."""
 
+import importlib
 import io
 import itertools
+import sys
 import tempfile
 
-import cpprb
 import gymnasium
 import numpy as np
 import pytest
@@ -16,6 +17,13 @@ from tests.helpers import assert_same, stored_as
 from tests.model import Model
 
 MOVES = st.lists(st.tuples(st.integers(1, 9), st.integers(0, 11)), min_size=3, max_size=25)
+
+
+@pytest.fixture
+def cpprb():
+    if sys.version_info >= (3, 14):
+        pytest.skip("cpprb does not build here")
+    return importlib.import_module("cpprb")
 
 
 def steps(depth):
@@ -122,7 +130,7 @@ def check_draws(buffer, stored, positions, size):
     assert_same(batch["id"], stored["id"][batch["indexes"].astype(int)])
 
 
-def play_both(options, episodes=6):
+def play_both(cpprb, options, episodes=6):
     """Episodes that cpprb gets right: it is told of each end, and stacks do overlap."""
     fields = {"obs": {"shape": (3, 4)}, "act": {"dtype": np.int32}, "rew": {}, "done": {}}
     if "next_of" not in options:
@@ -168,8 +176,8 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_rows_counters_and_weights_agree_with_cpprb(options):
-    ours, theirs = play_both(options)
+def test_rows_counters_and_weights_agree_with_cpprb(cpprb, options):
+    ours, theirs = play_both(cpprb, options)
     assert_close(ours.get_all_transitions(), theirs.get_all_transitions())
     assert ours.get_max_priority() == pytest.approx(theirs.get_max_priority())
     for buffer in (ours, theirs):
@@ -183,19 +191,21 @@ def test_rows_counters_and_weights_agree_with_cpprb(options):
 
 @pytest.mark.parametrize("safe", [True, False])
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_files_go_both_ways(options, safe):
-    written = play_both(options)
+def test_files_go_both_ways(cpprb, options, safe):
+    written = play_both(cpprb, options)
     for writer, reader in ((0, 1), (1, 0)):
         written[writer].save_transitions(file := io.BytesIO(), safe=safe)
         file.seek(0)
         # cpprb reads a file right only into a buffer without next_of, as it is told of no ends.
-        fresh = play_both(options if reader == 0 or "Nstep" in options else {}, episodes=0)[reader]
+        fresh = play_both(cpprb, options if reader == 0 or "Nstep" in options else {}, episodes=0)[
+            reader
+        ]
         fresh.load_transitions(file)
         assert_close(fresh.get_all_transitions(), written[0].get_all_transitions())
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Blackjack-v1"])
-def test_fields_from_an_environment_are_cpprbs(name):
+def test_fields_from_an_environment_are_cpprbs(cpprb, name):
     assert keyed.create_env_dict(gymnasium.make(name)) == cpprb.create_env_dict(
         gymnasium.make(name)
     )
@@ -212,7 +222,7 @@ def test_fields_from_an_environment_are_cpprbs(name):
     ],
     ids=str,
 )
-def test_cpprb_reads_an_unsafe_file_into_a_compressed_buffer(options, steps, episode_length):
+def test_cpprb_reads_an_unsafe_file_into_a_compressed_buffer(cpprb, options, steps, episode_length):
     names = ["obs"] if "next_of" in options else ["obs", "next_obs"]
     ours, again, theirs = (
         module.ReplayBuffer(8, {name: {"shape": (2, 3)} for name in names}, **options)
@@ -230,7 +240,7 @@ def test_cpprb_reads_an_unsafe_file_into_a_compressed_buffer(options, steps, epi
 
 
 @pytest.mark.parametrize("name", ["CartPole-v1", "Blackjack-v1"])
-def test_a_step_is_split_as_cpprb_splits_it(name):
+def test_a_step_is_split_as_cpprb_splits_it(cpprb, name):
     env = gymnasium.make(name)
     step = (1, 2, 0), 1, (3, 4, 1), 0.5, False
     assert keyed.create_before_add_func(env)(*step) == cpprb.util.create_before_add_func(env)(*step)
