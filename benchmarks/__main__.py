@@ -13,7 +13,7 @@ from benchmarks.harness import machine
 NAMES = (
     *("peers", "small", "compression", "camera", "reading", "staging", "startup"),
     *("checkpoints", "million", "soak", "dqn", "checkpointing", "kills"),
-    *("sb3", "writers", "distributed", "keyed", "offline", "scaling"),
+    *("sb3", "writers", "distributed", "keyed", "offline"),
 )
 DOCS = Path(__file__).parent.parent / "docs"
 

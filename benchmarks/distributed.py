@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks import frames, loopback, nodes
 from benchmarks.frames import STACK
-from benchmarks.harness import table
+from benchmarks.harness import rate, table
 from benchmarks.writers import (
     BATCH,
     CAPACITY,
@@ -30,7 +30,6 @@ from benchmarks.writers import (
     Rates,
     act,
     learn,
-    spread,
     transitions,
 )
 from replay import ReplayBuffer, StagingArea
@@ -119,7 +118,7 @@ def reading(cluster: nodes.Nodes, shards: Shards) -> Iterator[list[str]]:
             before = cluster.bytes_moved()
             rates = [per_second(sample, None, SECONDS) for _ in range(ROUNDS)]
             size = (cluster.bytes_moved() - before) / (sum(rates) * SECONDS * BATCH)
-            yield [name, spread(rates), f"{size:,.0f}"]
+            yield [name, rate(rates), f"{size:,.0f}"]
 
 
 def race(cluster: nodes.Nodes, actors: list[Any]) -> None:
@@ -141,7 +140,7 @@ def race(cluster: nodes.Nodes, actors: list[Any]) -> None:
         "Two actors on other nodes, and a learner",
         ["through", "rows a second", "batches a second", "bytes on the cables, for a row"],
         (
-            [name, *map(spread, zip(*rates, strict=True)), f"{size:,.0f}".replace("nan", "")]
+            [name, *map(rate, zip(*rates, strict=True)), f"{size:,.0f}".replace("nan", "")]
             for name, (rates, size) in results.items()
         ),
     )

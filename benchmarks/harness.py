@@ -54,6 +54,12 @@ def summary(times: Sequence[float]) -> Timing:
     return Timing(median, low, high)
 
 
+def rate(rounds: Sequence[float]) -> str:
+    """The median of some counts a second, with its spread."""
+    found = summary(rounds)
+    return f"{found.median:,.0f} {found.spread}"
+
+
 def _time(run: Callable[[], Any], calls: int) -> float:
     start = time.perf_counter()
     for _ in range(calls):

@@ -25,7 +25,7 @@ def compared(
     work: str, make: Callable[[Any], Callable[[], Any]], buffers: list[Any]
 ) -> list[object]:
     times = race({"ours": make(buffers[0]), "cpprb": make(buffers[1])})
-    return [work, times["ours"], times["cpprb"], ratio(times["cpprb"], times["ours"])]
+    return [work, times["ours"], ratio(times["cpprb"], times["ours"])]
 
 
 def small() -> Iterator[list[object]]:
@@ -111,18 +111,13 @@ def atari() -> Iterator[list[object]]:
     yield compared("Atari `sample(32)`", lambda b: functools.partial(b.sample, 32), buffers)
     yield compared("the same, made contiguous", contiguous, buffers)
     yield compared("Atari `add`", adder, buffers)
-    yield [
-        "Atari memory",
-        f"{ours / 1e6:.1f} MB",
-        f"{theirs / 1e6:.1f} MB",
-        f"{theirs / ours:.3f}x",
-    ]
+    yield ["Atari memory", f"{ours / 1e6:.1f} MB", f"{theirs / ours:.3f}x"]
 
 
 def main() -> None:
     table(
         "The keyed buffer",
-        ["work", "ours", "cpprb", "cpprb / ours"],
+        ["work", "ours", "cpprb / ours"],
         itertools.chain(small(), atari()),
     )
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from benchmarks import frames
 from benchmarks.frames import STACK
-from benchmarks.harness import table
+from benchmarks.harness import rate, table
 from replay import ReplayBuffer
 
 GAMES, CAPACITY, STEPS, BATCH = ("Breakout", "Seaquest"), 20_000, 2_000, 32
@@ -100,10 +100,6 @@ def cpprbs(stacked: bool) -> Callable[[], Rates]:
     return functools.partial(forked_round, buffer, [(add, lambda: None, steps) for steps in games])
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
-
-
 def main() -> None:
     rivals = {
         ("frames", "`writer`"): ours(False),
@@ -127,7 +123,7 @@ def main() -> None:
         "Two actors and a learner",
         ["actors add", "through", "rows a second", "`writer` / this", "batches a second"],
         (
-            [*name, spread(rows[name]), lead(name), spread(batches[name])]
+            [*name, rate(rows[name]), lead(name), rate(batches[name])]
             for name in sorted(rounds, key=lambda name: name[0])
         ),
     )
