@@ -64,6 +64,11 @@ class DistributedAgent(DQNAgent):
         self.epsilon_fn = identity_epsilon
         self.epsilon_train = epsilon
 
+    @property
+    def epsilon(self) -> float:
+        """1 until the first update. An untrained network favours one action, and would bias all."""
+        return super().epsilon if self.training_steps or self.eval_mode else 1.0
+
     def learn(self) -> bool:
         """Takes one update. False if the limiter has held it back for a while."""
         try:

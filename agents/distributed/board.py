@@ -19,7 +19,7 @@ class Report(NamedTuple):
 class Weights(NamedTuple):
     """A reference to weights in Ray's object store, so that their bytes never pass the board."""
 
-    version: int
+    version: int  # The learner's updates so far.
     reference: Any
 
 

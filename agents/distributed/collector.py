@@ -64,6 +64,7 @@ def pull(board: Any, agent: Any, version: int | None = None) -> int | None:
         weights = ray.get(board.newest.remote())
         if weights is not None and weights.version != version:
             agent.set_weights(ray.get(weights.reference))
+            agent.training_steps = weights.version
             return weights.version
     return version
 

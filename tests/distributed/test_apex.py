@@ -170,10 +170,13 @@ def test_a_collector_plays_with_its_epsilon_and_with_the_weights_that_it_pulls(r
     assert pull(board, agent) is None
     publish(0, [1, 0])
     assert pull(board, agent) == 0
-    publish(1, [0, 1])
-    assert pull(board, agent, 1) == 1
-    assert share_of_action_1(0) == 0
+    assert share_of_action_1(0) == pytest.approx(0.5, abs=0.1)  # These are not trained yet.
+    publish(1, [1, 0])
     assert pull(board, agent, 0) == 1
+    publish(2, [0, 1])
+    assert pull(board, agent, 2) == 2
+    assert share_of_action_1(0) == 0
+    assert pull(board, agent, 1) == 2
     assert share_of_action_1(0) == 1
     assert share_of_action_1(0.5) == pytest.approx(0.75, abs=0.1)
 
