@@ -16,6 +16,8 @@ from tests.agents import tiny
 DIALECT = sorted((tiny.DATA / "gin").glob("*.gin"))
 # The others need data, or Ray, and are tested with those.
 STANDALONE = [n for n in files.shipped_names() if not n.startswith(("offline", "apex"))]
+STANDALONE.remove("btr_atari")
+STANDALONE.append(pytest.param("btr_atari", marks=pytest.mark.slow))  # It opens 64 games.
 
 
 @pytest.mark.parametrize("name", STANDALONE)

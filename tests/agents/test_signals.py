@@ -95,6 +95,7 @@ def test_a_run_killed_while_playing_and_while_deleting_ends_the_same(unbroken, t
     tiny.assert_same_outcome(tiny.train(tmp_path, *RAINBOW), unbroken)
 
 
+@pytest.mark.slow
 def test_after_a_death_in_checkpoint_4_the_restart_says_so_and_takes_3(tmp_path, caplog):
     longer = ["Runner.num_iterations = 6", tiny.NO_LEARNING]
     assert exit_status(tmp_path, longer, "marker", {5: signal.SIGKILL}) == -signal.SIGKILL

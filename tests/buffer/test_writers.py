@@ -430,7 +430,9 @@ def test_an_interrupted_call_adds_all_or_nothing(call):
 
 def mapped_queues():
     """The system frees a "deleted" file with its last user, so not even SIGKILL can leave one."""
-    return Path("/proc/self/maps").read_text().count("/memfd:replay-queue (deleted)")
+    name = "/memfd:replay-queue" if hasattr(os, "memfd_create") else f"{tempfile.gettempdir()}/#"
+    mappings = Path("/proc/self/maps").read_text().splitlines()
+    return sum(name in line and line.endswith("(deleted)") for line in mappings)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -106,7 +106,7 @@ def test_public_attributes_are_saved_and_restored(tmp_path):
     saved.save(tmp_path, 0)
     loaded.load(tmp_path, 0)
     assert repr({name: getattr(loaded, name) for name in values}) == repr(
-        pickle.loads(pickle.dumps(values))
+        pickle.loads(pickle.dumps(values, protocol=4))
     )
     assert (loaded.schedule.value, loaded._private) == (0.5, 2)
     loaded.schedule = None
