@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from agents.runs.directory import RunDirectory
 from benchmarks import frames, loopback, nodes
 from benchmarks.frames import STACK
 from benchmarks.harness import rate, table
@@ -216,15 +217,13 @@ def sizing(row: Costs, collecting: float, learning: float) -> None:
 
 
 def cartpole(seeds: range = range(3)) -> None:
-    def line(seed: int) -> list[Any]:
+    def last_evaluation(seed: int) -> str:
         with tempfile.TemporaryDirectory() as folder:
             apex("apex_cartpole", folder, f"Runner.seed = {seed}").run_experiment()
-            metrics = Path(folder, "metrics.jsonl").read_text().splitlines()
-        returns = [json.loads(each)["eval_average_return"] for each in metrics]
-        return [seed, *(f"{value:.0f}" for value in (returns[0], max(returns), returns[-1]))]
+            return f"{RunDirectory(folder).read_metrics()[-1]['eval_average_return']:.0f}"
 
-    header = ["seed", "first evaluation", "best", "last"]
-    table("Ape-X on CartPole, across the three nodes", header, list(map(line, seeds)))
+    scores = ", ".join(map(last_evaluation, seeds))
+    table("Ape-X on CartPole, across the three nodes", ["last evaluation, by seed"], [[scores]])
 
 
 def main() -> None:
