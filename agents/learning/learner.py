@@ -253,18 +253,19 @@ def compiled(
     if len(tf.config.list_logical_devices()) == 1:
         device = None
 
+    def on_leaves(paths: Sequence[nest.Path], *leaves: tf.Tensor) -> Any:
+        return function(*nest.from_paths(zip(paths, leaves, strict=True)).values())
+
     def call(*arguments: Any) -> Any:
         paths, values = zip(*nest.paths(dict(enumerate(arguments))), strict=True)
         with tf.device(device) if device else contextlib.nullcontext():
             tensors = [v if isinstance(v, tf.Tensor) else tf.constant(v) for v in values]
+            if tf.config.functions_run_eagerly():
+                return on_leaves(paths, *tensors)
             key = paths, *[(each.dtype, each._shape_tuple()) for each in tensors]
             if (known := traces.get(key)) is None:
                 traced = tf.function(
-                    lambda *flat: function(
-                        *nest.from_paths(zip(paths, flat, strict=True)).values()
-                    ),
-                    jit_compile=jit_compile,
-                    autograph=False,
+                    functools.partial(on_leaves, paths), jit_compile=jit_compile, autograph=False
                 )
                 trace = traced.get_concrete_function(*tensors)
                 known = traces[key] = trace, trace.name, trace.captured_inputs, len(trace.outputs)

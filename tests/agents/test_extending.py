@@ -169,6 +169,28 @@ def test_a_loss_on_the_features_trains_the_torso_alone(base):
     assert (sum(changed), agent.logged_scalars) == (2, {"size": 6})
 
 
+def test_a_loss_can_be_debugged_eagerly_and_makes_the_same_update():
+    rewards = []
+
+    class Watched(agents.DQNAgent):
+        def _loss(self, roles, batch):
+            rewards.append(batch["reward"])
+            self._log_scalar("one", 1)
+            return super()._loss(roles, batch)
+
+    with tiny.agent(Watched) as traced, tiny.agent(Watched) as eager:
+        traced.learn_from(tiny.batch())
+        tf.config.run_functions_eagerly(True)
+        try:
+            eager.learn_from(tiny.batch())
+        finally:
+            tf.config.run_functions_eagerly(False)
+        np.testing.assert_equal(rewards[-1].numpy(), tiny.batch()["reward"])
+        assert eager.logged_scalars == {"one": 1}
+        for ours, theirs in zip(eager.get_weights(), traced.get_weights(), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
 class Normalised(agents.DenseNetwork):
     def encode(self, states):
         return keras.layers.BatchNormalization()(super().encode(states))
