@@ -459,6 +459,7 @@ def test_a_model_learns_the_very_weights_that_it_does_with_their_buffer():
         ({"stack_size": 5}, "must be 5 frames"),
         ({"stack_size": 2}, "do not slide"),
         ({"stack_size": 4, "stack_axis": 1}, "stack_axis must be at most 0"),
+        ({"stack_axis": 0}, "stack_axis needs a stack_size"),
         ({"stack_size": {"image": 4}}, "stack_size names {'image'}"),
         ({"storage": "tape"}, "storage must be one of"),
         ({"n_sampled_goal": 4}, "n_sampled_goal"),
@@ -475,8 +476,6 @@ def test_settings_that_would_be_lost_warn():
         replay.sb3.ReplayBuffer(10, stacks, BUTTONS)
     with warnings.catch_warnings(action="error"):
         replay.sb3.ReplayBuffer(10, stacks, BUTTONS, stack_size=1)
-    with pytest.warns(UserWarning, match="stack_axis has no effect"):
-        replay.sb3.ReplayBuffer(10, VECTOR, BUTTONS, stack_axis=0)
     with pytest.warns(UserWarning, match="`n_steps=3` is ignored"):  # Stable-Baselines3's own.
         model_for(noise(), {}, n_steps=3)
 

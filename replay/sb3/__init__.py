@@ -80,11 +80,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 "Stable-Baselines3 does not pass it on."
             )
         self._start(stack_size, stack_axis, storage, storage_dir)
+        if stack_axis is not None and not self._axes:
+            raise ValueError("stack_axis needs a stack_size above 1. Leave it out.")
 
     def _start(self, stack_size: Any, stack_axis: Any, storage: Any, storage_dir: Any) -> None:
         layout = self._layout(stack_size, storage, storage_dir)
-        if stack_axis is not None and not layout.stack_sizes:
-            warnings.warn("stack_axis has no effect without a stack_size.", stacklevel=3)
         # For each stack, the axes along which every step so far slides. The first is in use.
         self._axes = {
             key: _possible_axes(layout.parts[key], size, stack_axis)
