@@ -19,7 +19,7 @@ def test_a_dataset_is_endless_and_gives_the_memorys_batches_in_order(use_staging
     "start",
     [
         "next(iterator := iter(wrapper.as_dataset().prefetch(9999)))",
-        "next(iterator := iter(tf.function(wrapper.epoch)(1).repeat().prefetch(9999)))",
+        "next(iterator := iter((epoch := tf.function(wrapper.epoch))(1).repeat().prefetch(9999)))",
         "tf.compat.v1.disable_eager_execution(); session = tf.compat.v1.Session();"
         "iterator = tf.compat.v1.data.make_one_shot_iterator(wrapper.as_dataset().prefetch(9999));"
         "session.run(iterator.get_next())",

@@ -186,7 +186,8 @@ def test_dict_observations_priorities_and_odd_dtypes_pass_through_a_dataset(use_
             batch[name].numpy()[0] for name in ("ok", "name", "half", "sampling_probabilities")
         ]
         assert (values, batch["state"]["speed"][0]) == ([True, b"ab", 0.5, 3], 2.5)
-        (step,) = tf.function(replay.epoch, autograph=False)()
+        epoch = tf.function(replay.epoch, autograph=False)  # TensorFlow's callbacks die with it.
+        (step,) = epoch()
         assert_same(step, replay.get(step["keys"]))
 
 
@@ -457,7 +458,8 @@ def test_an_epochs_dataset_leaves_out_steps_that_another_thread_overwrites(use_s
     memory.extend(range(4), [0] * 4, range(4), range(1, 5), False, False)
     memory.valid_keys = overwrite_two
     with WrappedReplayBuffer(wrapped_memory=memory, use_staging=use_staging) as wrapped:
-        (batch,) = tf.function(wrapped.epoch, autograph=False)()
+        epoch = tf.function(wrapped.epoch, autograph=False)
+        (batch,) = epoch()
     assert sorted(batch["reward"].numpy()) == [2, 3]
 
 
