@@ -7,6 +7,7 @@ import functools
 import json
 import math
 import os
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -231,6 +232,7 @@ def main() -> None:
         os.execvp(prefix[0], [*prefix, sys.executable, "-m", "benchmarks.distributed"])
     if reason := nodes.hindrance():
         sys.exit(f"This benchmark needs three nodes, but {reason}.")
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()  # Nodes share a token, and Ray makes none.
     import ray
 
     with nodes.Nodes() as cluster, connect(nodes.ADDRESS):
