@@ -16,11 +16,10 @@ from tests.agents import tiny
 DIALECT = sorted((tiny.DATA / "gin").glob("*.gin"))
 # The others need data, or Ray, and are tested with those.
 STANDALONE = [n for n in files.shipped_names() if not n.startswith(("offline", "apex"))]
-STANDALONE.remove("btr_atari")
-STANDALONE.append(pytest.param("btr_atari", marks=pytest.mark.slow))  # It opens 64 games.
 
 
 @pytest.mark.parametrize("name", STANDALONE)
+@pytest.mark.slow
 def test_each_shipped_file_builds_its_run_and_wastes_no_binding(name, tmp_path):
     agents.load_gin_configs([], [files.read(files.locate(name))])  # As a user's, it is checked.
     if name == "dqn_taxi" and "Taxi-v4" not in gymnasium.registry:
@@ -52,6 +51,7 @@ def test_atari_frames_are_stored_compressed():
 
 
 @pytest.mark.parametrize("path", DIALECT, ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_dopamines_dialect_trains_unchanged(path, tmp_path, caplog):
     agents.load_gin_configs([path])
     if "lunar" in path.stem and not importlib.util.find_spec("Box2D"):

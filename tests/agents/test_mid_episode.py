@@ -56,6 +56,7 @@ def assert_same_run(directory, expected):
 
 
 @pytest.mark.parametrize(("bindings", "rounds"), [([], 37), (RAINBOW, 7)], ids=["one", "four"])
+@pytest.mark.slow
 def test_neither_stopping_nor_saving_in_mid_episode_changes_the_result(bindings, rounds, tmp_path):
     run = tmp_path / "stopped"
     bindings = *LOGGED, *bindings

@@ -205,6 +205,7 @@ def test_a_spectral_kernel_has_a_largest_singular_value_of_one(scale):
 
 
 @pytest.mark.parametrize("agent_class", [agents.DQNAgent, agents.SPRAgent])
+@pytest.mark.slow
 def test_an_impala_agent_is_exported_with_stock_layers(agent_class, tmp_path):
     gin.parse_config(["ImpalaNetwork.spectral_norm = True", "ImpalaNetwork.pooled_size = 2"])
     states = np.random.default_rng(0).integers(256, size=(2, 20, 20, 1)).astype(np.float32)
@@ -251,6 +252,7 @@ def test_spr_predicts_only_within_an_episode_and_keeps_its_error_out_of_the_prio
         (agents.ImplicitQuantileAgent, {"munchausen": True, "update_priorities": True}),
     ],
 )
+@pytest.mark.slow
 def test_all_options_together_resume_exactly(agent_class, options, tmp_path):
     options = {**options, **GRID, **EAGER, "random_shift": 1, "target_update_rate": 0.5}
     options |= {"update_horizon": 3, "final_update_horizon": 1, "final_gamma": 0.9}

@@ -174,6 +174,7 @@ with RunDirectory({str(tmp_path)!r}).locked():
                 worker.kill()
 
 
+@pytest.mark.slow
 def test_a_second_signal_stops_at_once(tmp_path):
     plan = {1: signal.SIGTERM, 2: signal.SIGINT}
     assert exit_status(tmp_path, [tiny.NO_LEARNING], "step or buffer", plan) == -signal.SIGINT

@@ -91,6 +91,7 @@ def check_what_is_left(directory, number):
 @pytest.mark.parametrize("number", [0, 1], ids=["same number", "next number"])
 @pytest.mark.parametrize("kill", [False, True], ids=["full disk", "kill"])
 @pytest.mark.parametrize("remote", [False, True], ids=["local", "url"])
+@pytest.mark.slow
 def test_a_failure_anywhere_leaves_the_old_or_the_new_checkpoint(
     number, kill, remote, tmp_path, monkeypatch
 ):

@@ -73,6 +73,7 @@ def test_a_file_from_another_save_is_named(ours, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["ours", "dopamines"])
+@pytest.mark.slow
 def test_fuzzed_files_give_an_error_that_names_them_or_the_right_data(kind, request, tmp_path):
     (buffer, expected), generator, refused = request.getfixturevalue(kind), random.Random(0), 0
     for path in sorted(tmp_path.iterdir()):
@@ -92,6 +93,7 @@ def test_fuzzed_files_give_an_error_that_names_them_or_the_right_data(kind, requ
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_fuzzed_content_inside_valid_gzip_never_breaks_the_buffer(dopamines, tmp_path):
     buffer, generator = dopamines[0], random.Random(1)
     for path in sorted(tmp_path.iterdir()):

@@ -66,6 +66,7 @@ READS = [
 @each_kind
 @settings(max_examples=60)
 @given(data=st.data(), storage=STORAGES, depth=st.integers(1, 3), stop=st.integers(5, 40))
+@pytest.mark.slow
 def test_stopping_and_resuming_with_staging_equals_never_stopping(kind, data, storage, depth, stop):
     game, moves = data.draw(games(kind))
     reads = READS if kind is Rows else READS[:-1]
